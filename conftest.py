@@ -1,0 +1,38 @@
+"""Settings shared by the tests and the docstring examples."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import HealthCheck, settings
+
+import functad as fd
+
+jax.config.update("jax_num_cpu_devices", 4)  # For the sharding tests.
+jax.config.update("jax_default_matmul_precision", "highest")  # A GPU's default is too coarse.
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _docstring_names(doctest_namespace):
+    doctest_namespace.update(fd=fd, jax=jax, jnp=jnp, np=np, optax=optax)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a CUDA device")
