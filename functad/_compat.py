@@ -1,0 +1,25 @@
+"""All that differs between the JAX releases we support. Ask what is present, not which version."""
+
+from typing import Any
+
+from jax.extend import core
+
+
+def closed(jaxpr: Any) -> core.ClosedJaxpr:
+    """A jaxpr with `.jaxpr` and `.consts`. Newer releases have one class for both forms."""
+    return jaxpr if hasattr(jaxpr, "consts") else core.ClosedJaxpr(jaxpr, ())
+
+
+def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "ft_in" in eqn.params:
+        consts, carry, _ = map(len, eqn.params["ft_in"].unpack())
+        return consts, carry
+    return eqn.params["num_consts"], eqn.params["num_carry"]
+
+
+def open_constants(jaxpr: core.ClosedJaxpr) -> tuple[core.ClosedJaxpr, list[Any]]:
+    """The same program with its constants as leading inputs, and their values."""
+    old = jaxpr.jaxpr
+    inputs, info = [*old.constvars, *old.invars], old.debug_info.with_unknown_names()
+    return closed(core.Jaxpr([], inputs, old.outvars, old.eqns, old.effects, info)), [*jaxpr.consts]

@@ -1,0 +1,83 @@
+"""The one jaxpr walker. A pass is a rule for one equation; `evaluate` runs the loop."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core, source_info_util
+
+from functad import _compat
+from functad.tree._flatten import Treedef, flatten
+
+Rule = Callable[[core.JaxprEqn, list[Any]], Sequence[Any]]
+
+
+def rebind(eqn: core.JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
+    """Hand an equation back to JAX as it came."""
+    out = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
+    return list(out) if eqn.primitive.multiple_results else [out]
+
+
+def evaluate(jaxpr: Any, args: Sequence[Any], rule: Rule = rebind) -> list[Any]:
+    """Run a jaxpr, closed or not, with `rule` giving the outputs of each equation.
+
+    Values may be anything that the rule understands; constants and literals arrive as they are.
+    """
+    closed = _compat.closed(jaxpr)
+    env = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
+    env.update(zip(closed.jaxpr.invars, args, strict=True))
+    read = lambda atom: atom.val if isinstance(atom, core.Literal) else env[atom]
+    for eqn in closed.jaxpr.eqns:
+        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+        # Equations bound again keep the user's source line.
+        with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
+            env.update(zip(eqn.outvars, rule(eqn, [read(v) for v in eqn.invars]), strict=True))
+    return [read(v) for v in closed.jaxpr.outvars]
+
+
+def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
+    """Every equation, those inside `jit`, `scan`, `cond` and the like included."""
+    for eqn in _compat.closed(jaxpr).jaxpr.eqns:
+        yield eqn
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from equations(inner)
+
+
+def source_line(eqn: core.JaxprEqn) -> str:
+    """The line that made an equation, as `file:line (function)`."""
+    return source_info_util.summarize(eqn.source_info)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Traced:
+    """A function of structs as a pure function of leaves: `traced(*closure, *argument leaves)`."""
+
+    jaxpr: core.ClosedJaxpr
+    closure: list[Any]
+    out: Treedef
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        return evaluate(self.jaxpr, inputs)
+
+
+def trace(fun: Callable[..., Any], *args: Any) -> Traced:
+    """Trace `fun` on structs of arrays or `ShapeDtypeStruct`s. Its closure becomes input."""
+    leaves, treedef = flatten(args)
+    outs: list[Treedef] = []
+
+    def flat(*leaves: Any) -> list[Any]:
+        results, out = flatten(fun(*treedef.unflatten(leaves)), name="result")
+        out.check_static("result", hashable=False)
+        outs.append(out)
+        return results
+
+    jaxpr, closure = _compat.open_constants(jax.make_jaxpr(flat)(*leaves))
+    return Traced(jaxpr, closure, outs[0])
+
+
+def abstract(x: Any, shape: Sequence[int] | None = None) -> jax.ShapeDtypeStruct:
+    """The type of a leaf, perhaps with another shape, to trace on."""
+    aval = x if isinstance(x, jax.ShapeDtypeStruct | jax.core.ShapedArray) else jax.typeof(x)
+    shape = aval.shape if shape is None else tuple(shape)
+    return jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=aval.weak_type)
