@@ -1,0 +1,194 @@
+"""`fd.stencil`: check the call, trace the cell, and join its two kernels by `jax.custom_vjp`."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from functad.kernels import _primitive
+from functad.kernels._cell import BOUNDARIES, Cell
+from functad.kernels._intern import intern
+from functad.transforms._jaxpr import abstract, trace
+from functad.transforms._names import argument_name, function_name
+from functad.tree._flatten import Treedef, flatten
+from functad.tree._leaves import describe, is_inexact, is_traced
+
+BACKENDS = ("auto", "pallas", "xla")
+
+
+def stencil(
+    fun: Callable[..., Any] | None = None,
+    /,
+    *,
+    radius: int | Sequence[int],
+    ndim: int | None = None,
+    boundary: str = "zero",
+    backend: str = "auto",
+) -> Callable[..., Any]:
+    """Turn `fun(shared, *windows)`, written for one cell, into `f(shared, *fields)` on whole grids.
+
+    `shared` is a struct that all cells see, or `None`; its gradient is the sum over cells, and so
+    is that of any value that `fun` closes over. Fields are arrays on one grid: grid axes first,
+    then any channels. A window has `2 * radius + 1` entries a grid axis, then the channels. Each
+    leaf of the result gains the grid's axes in front.
+
+    Only the inputs are kept for the backward pass. Forward mode and second derivatives raise.
+
+    Args:
+        fun: The function of one cell. Leave it out to get a decorator.
+        radius: How far a cell sees along each grid axis, or one number together with `ndim`.
+        ndim: The number of grid axes: 1, 2 or 3.
+        boundary: What lies outside the grid: "zero", "edge", "reflect" or "wrap", as in
+            `numpy.pad`.
+        backend: "auto" is Pallas on a GPU that supports it and "xla" elsewhere. On a CPU,
+            "pallas" runs the GPU kernels in an interpreter, which is slow.
+
+    >>> @fd.stencil(radius=(1,), boundary="edge")
+    ... def slope(scale, x):
+    ...     return scale * (x[2] - x[0])
+    >>> slope(0.5, jnp.array([0.0, 1.0, 4.0, 9.0])).tolist()
+    [0.5, 2.0, 4.0, 2.5]
+    """
+    radii = _radii(radius, ndim)
+    for name, value, known in (("boundary", boundary, BOUNDARIES), ("backend", backend, BACKENDS)):
+        if not isinstance(value, str) or value not in known:
+            raise ValueError(f"Unknown {name} {value!r}. Use one of {', '.join(map(repr, known))}.")
+    if fun is None:
+        return functools.partial(stencil, radius=radii, boundary=boundary, backend=backend)
+
+    @functools.wraps(fun, updated=())
+    def wrapped(shared: Any = None, *fields: Any) -> Any:
+        arrays = _check_fields(fun, fields, radii, boundary)
+        cell, leaves, out = _trace_cell(fun, shared, arrays, radii, boundary)
+        return out.unflatten(apply(cell, backend, leaves, arrays))
+
+    return wrapped
+
+
+def _radii(radius: Any, ndim: Any) -> tuple[int, ...]:
+    if not isinstance(radius, Sequence):
+        if ndim is None:
+            raise ValueError(
+                f"radius={radius!r} does not say how many axes are grid and how many are channels. "
+                f"Add ndim, or give one radius a grid axis, as in radius=({radius}, {radius})."
+            )
+        if ndim not in (1, 2, 3):
+            raise ValueError(f"ndim={ndim!r}, but a grid has 1, 2 or 3 axes. Use vmap for more.")
+        radius = [radius] * ndim
+    if not all(hasattr(r, "__index__") and r >= 0 for r in radius):
+        raise ValueError(f"radius={tuple(radius)} must hold integers of 0 or more.")
+    if ndim not in (None, len(radius)):
+        raise ValueError(
+            f"radius={tuple(radius)} does not match ndim={ndim}. Give one radius a grid axis."
+        )
+    if not 1 <= len(radius) <= 3:
+        raise ValueError(
+            f"radius={tuple(radius)} has {len(radius)} entries, but a grid has 1, 2 or 3 axes. "
+            "Give one radius a grid axis; use vmap for more."
+        )
+    return tuple(map(operator.index, radius))
+
+
+def _check_fields(
+    fun: Callable[..., Any], fields: Sequence[Any], radius: tuple[int, ...], boundary: str
+) -> list[jax.Array]:
+    if not fields:
+        raise TypeError(
+            f"{function_name(fun)} got no field. A stencil takes what all cells share first, and "
+            f"then arrays: call {function_name(fun)}(None, x) if nothing is shared."
+        )
+    name = lambda i: argument_name(fun, i + 1)
+    grid = getattr(fields[0], "shape", ())[: len(radius)]
+    for i, field in enumerate(fields):
+        if not is_traced(field) or not hasattr(field, "shape"):
+            raise TypeError(
+                f"{name(i)} is {describe(field)}, but each argument after the first must be an "
+                "array on the grid. Pass fields one by one, and the rest in the first argument."
+            )
+        if field.ndim < len(radius):
+            raise ValueError(
+                f"{name(i)} is {describe(field)}, which has too few axes for radius={radius}. "
+                "Give one radius a grid axis."
+            )
+        if field.shape[: len(radius)] != grid:
+            raise ValueError(
+                f"{name(i)} is on the grid {field.shape[: len(radius)]}, but {name(0)} is on "
+                f"{grid}. Put all fields on one grid, with grid axes first and channels last."
+            )
+    for axis, (size, r) in enumerate(zip(grid, radius, strict=True)):
+        if boundary == "reflect" and 0 < size <= r:
+            raise ValueError(
+                f'A radius of {r} is too wide for boundary="reflect" on axis {axis} of the grid '
+                f"{grid}. Use a radius of at most {size - 1}, or another boundary."
+            )
+    return [jnp.asarray(field) for field in fields]
+
+
+def _trace_cell(
+    fun: Callable[..., Any],
+    shared: Any,
+    fields: Sequence[jax.Array],
+    radius: tuple[int, ...],
+    boundary: str,
+) -> tuple[Cell, list[Any], Treedef]:
+    """The cell, the values of its shared inputs, and the structure of its result."""
+    leaves, treedef = flatten(shared, name=lambda path: argument_name(fun, 0))
+    treedef.check_static(argument_name(fun, 0), hashable=False)
+    window = tuple(2 * r + 1 for r in radius)
+    windows = [abstract(x, window + x.shape[len(radius) :]) for x in fields]
+    try:
+        traced = trace(
+            lambda leaves, windows: fun(treedef.unflatten(leaves), *windows),
+            [abstract(x) for x in leaves],
+            windows,
+        )
+    except jax.errors.ConcretizationTypeError as error:
+        raise TypeError(
+            f"{function_name(fun)} needs the value of a window or parameter in Python (in an `if`, "
+            "`and`, `max`, `float` or the like), but one trace must serve all cells. Use "
+            "jnp.where(condition, a, b), `&`, jnp.maximum and other jax.numpy functions."
+        ) from error
+    values = [*traced.closure, *leaves]
+    return Cell(intern(traced.jaxpr), len(values), radius, boundary), values, traced.out
+
+
+def apply(cell: Cell, backend: str, shared: Sequence[Any], fields: Sequence[Any]) -> list[Any]:
+    """The cell's result leaves on the whole grid of `fields`. Differentiable in reverse mode."""
+    return _apply(cell, backend, *_primitive.harmonize([*shared, *fields]))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _apply(cell: Cell, backend: str, *inputs: Any) -> list[Any]:
+    return _primitive.stencil_p.bind(*inputs, cell=cell, backend=backend)
+
+
+def _apply_fwd(cell: Cell, backend: str, *primals: Any) -> tuple[list[Any], Any]:
+    inputs = [p.value for p in primals]
+    # Residuals are arrays, so which gradients are wanted is kept in their structure.
+    wanted = [() if p.perturbed and is_inexact(p.value) else None for p in primals]
+    return _apply(cell, backend, *inputs), (inputs, wanted)
+
+
+def _apply_bwd(cell: Cell, backend: str, residuals: Any, cotangents: list[Any]) -> tuple[Any, ...]:
+    inputs, marks = residuals
+    wanted = tuple(mark is not None for mark in marks)
+    given = tuple(not isinstance(ct, SymbolicZero) and is_inexact(ct) for ct in cotangents)
+    if not any(wanted) or not any(given):
+        return (None,) * len(inputs)
+    gradients = _primitive.stencil_vjp_p.bind(
+        *inputs,
+        *(ct for ct, keep in zip(cotangents, given, strict=True) if keep),
+        cell=cell,
+        backend=backend,
+        given=given,
+        wanted=wanted,
+    )
+    take = iter(gradients).__next__
+    return tuple(take() if want else None for want in wanted)
+
+
+_apply.defvjp(_apply_fwd, _apply_bwd, symbolic_zeros=True)
