@@ -1,0 +1,188 @@
+"""`train_step`: gradient, optimiser and update as one program that works in place."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+import optax
+
+from functad.optim._optimizer import apply_updates, optimizer
+from functad.optim._reach import checked_gradient
+from functad.transforms._jit import _compiler, split_donated
+from functad.transforms._names import call_naming, function_name
+from functad.tree._flatten import Treedef, flatten, unwrap
+from functad.tree._nodes import static_field
+from functad.tree._select import Selector
+
+
+class Step(Protocol):
+    def __call__(
+        self, params: Any, state: Any, /, *batch: Any, **kw: Any
+    ) -> tuple[Any, Any, Any]: ...
+    def lower(self, params: Any, state: Any, /, *batch: Any, **kw: Any) -> Any: ...
+
+
+def train_step(
+    loss: Callable[..., Any],
+    tx: optax.GradientTransformation,
+    *,
+    has_aux: bool = False,
+    wrt: Selector | None = None,
+    frozen: Selector | None = None,
+    sparse: bool | Selector = False,
+    donate: bool | None = None,
+    jit: bool = True,
+) -> Step:
+    """Make `step(params, state, *batch) -> params, state, value`, with `.lower` as for `fd.jit`.
+
+    Args:
+        loss: `loss(params, *batch)` returns a scalar, or `(scalar, aux)` with `has_aux`.
+        tx: An optax transformation, or `fd.optimizer` of one, whose `init` makes the state.
+        has_aux: `value` is `(loss, aux)`.
+        wrt: Selects the parameters to train, as for `fd.grad`.
+        frozen: Selects parameters not to train.
+        sparse: The tables to update by rows, as for `fd.grad`.
+        donate: Which arrays are overwritten, and must not be used after the call. By default the
+            tables that are updated by rows, and their state; `True` for all parameters and state,
+            `False` for none.
+        jit: With `False` the loss runs as Python, and the batch reaches it untouched.
+
+    >>> tx = fd.optimizer(optax.sgd(0.25))
+    >>> step = fd.train_step(lambda w, target: (w - target) ** 2, tx)
+    >>> w = jnp.array(0.0)
+    >>> w, state, value = step(w, tx.init(w), 2.0)
+    >>> float(w), float(value)
+    (1.0, 4.0)
+    """
+    if donate not in (None, True, False):
+        raise TypeError(f"donate is {donate!r}. Use None (the tables), True (all) or False.")
+    tx = optimizer(tx)
+    gradient = checked_gradient(loss, has_aux, jit, wrt=wrt, frozen=frozen)
+
+    def update(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
+        updates, new_state = tx.update(grads, state, params)
+        return (apply_updates(params, updates), new_state), []
+
+    def whole(params: Any, state: Any, /, *batch: Any, **kwargs: Any) -> tuple[Any, Any]:
+        value, grads = gradient(params, *batch, **kwargs)
+        new, tables = update(params, state, grads)
+        return (*new, value), tables
+
+    if jit:
+        return _InPlace(_named_after(loss, whole), donate)
+    compiled = _InPlace(update, donate)
+
+    def step(params: Any, state: Any, /, *batch: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+        value, grads = gradient(params, *batch, **kwargs)
+        in_place = donate or sparse
+        new = compiled(params, state, grads) if in_place else update(params, state, grads)[0]
+        return *new, value
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        raise TypeError("A step made with jit=False is no single program. Use jit=True to lower.")
+
+    step.lower = lower  # type: ignore
+    return step  # type: ignore
+
+
+def _named_after(loss: Callable[..., Any], step: Any) -> Any:
+    """Errors and warnings then use the loss's names for the batch."""
+    step.__name__ = f"train_step({function_name(loss)})"
+    try:
+        batch = list(inspect.signature(loss).parameters.values())[1:]
+        step.__signature__ = inspect.Signature(
+            [*list(inspect.signature(step).parameters.values())[:2], *batch]
+        )
+    except (TypeError, ValueError):  # No signature, or a name is taken.
+        pass
+    return step
+
+
+@dataclasses.dataclass
+class _Outcome:
+    """A step's result, less the leaves that are its own arguments: `jit` would copy those."""
+
+    computed: list[Any]
+    treedef: Treedef = static_field()
+    sources: tuple[int | None, ...] = static_field()
+    donated: tuple[bool, ...] = static_field()
+
+    def result(self, inputs: list[Any]) -> Any:
+        take = iter(self.computed).__next__
+        return self.treedef.unflatten([take() if i is None else inputs[i] for i in self.sources])
+
+
+class _InPlace:
+    """Compiles `fun(params, state, ...) -> result, tables`, donating the leaves in `tables`.
+
+    Which those are is known only after tracing, so the traced function is called from a second
+    `jit` that donates them. JAX's cache makes that one trace.
+    """
+
+    def __init__(self, fun: Callable[..., Any], donate: bool | None) -> None:
+        @functools.wraps(fun)
+        def outcome(*args: Any, **kwargs: Any) -> _Outcome:
+            inputs, owned = flatten((args, kwargs))[0], flatten(args[:2])[0]
+            result, tables = fun(*args, **kwargs)
+            given = set(map(id, tables if donate is None else owned if donate else ()))
+            kept = {id(x): i for i, x in enumerate(owned) if id(x) not in given}
+            leaves, treedef = flatten(result, name="result")
+            treedef.check_static("result")
+            sources = tuple(kept.get(id(x)) for x in leaves)
+            computed = [x for x, i in zip(leaves, sources, strict=True) if i is None]
+            return _Outcome(computed, treedef, sources, tuple(id(x) in given for x in inputs))
+
+        def donating(treedef: Treedef, mask: tuple[bool, ...], given: list, kept: list) -> Any:
+            sources = iter(kept), iter(given)
+            return traced(treedef, (), [], [next(sources[donated]) for donated in mask])
+
+        traced = _compiler(outcome)
+        donating.__name__ = donating.__qualname__ = "train_step"
+        self._outcome, self._traced, self._name = outcome, traced, call_naming(fun)
+        self._compiled = jax.jit(donating, static_argnums=(0, 1), donate_argnums=2)
+        self._masks: dict[Treedef, tuple[bool, ...]] = {}
+
+    def _split(self, args: tuple, kwargs: dict) -> tuple[list[Any], tuple]:
+        leaves, treedef = flatten((args, kwargs), name=self._name)
+        try:
+            mask = self._masks[treedef]
+        except (KeyError, TypeError):
+            treedef.check_static(self._name)
+            outcome = unwrap(self._traced.eval_shape(treedef, (), [], leaves))
+            mask = self._masks[treedef] = outcome.donated
+        return leaves, (treedef, mask, *split_donated(leaves, mask))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        leaves, inputs = self._split(args, kwargs)
+        return unwrap(self._compiled(*inputs)).result(leaves)
+
+    def lower(self, *args: Any, **kwargs: Any) -> "_Stage":
+        inputs = self._split(args, kwargs)[1]
+        return _Stage(self._compiled.lower(*inputs), self, inputs[0])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stage:
+    """JAX's `Lowered`, and then its `Compiled`, which here is called as the step is."""
+
+    _stage: Any
+    _step: _InPlace
+    _treedef: Treedef
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stage, name)
+
+    def compile(self, *args: Any, **kwargs: Any) -> "_Stage":
+        return _Stage(self._stage.compile(*args, **kwargs), self._step, self._treedef)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        leaves, (treedef, _, given, kept) = self._step._split(args, kwargs)
+        if treedef != self._treedef:
+            raise TypeError(
+                "The arguments' structure or static leaves differ from those that this program "
+                "was compiled for. Lower it again, or call the step itself."
+            )
+        return unwrap(self._stage(given, kept)).result(leaves)
