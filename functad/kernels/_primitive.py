@@ -17,9 +17,9 @@ def harmonize(xs):
 def _run(*xs, cell, backend, given=None, wanted=None):
     n, m = cell.num_shared, len(cell.jaxpr.in_avals)
     if given is None:
-        return _xla.forward(cell, xs[:n], xs[n:m])
+        return _xla.Xla(True).forward(cell, xs[:n], xs[n:m])
     take = iter(xs[m:]).__next__
-    grads = _xla.backward(cell, xs[:n], xs[n:m], [take() if g else None for g in given], wanted)
+    grads = _xla.Xla(True).backward(cell, xs[:n], xs[n:m], [take() if g else None for g in given], wanted)
     return [g for g in grads if g is not None]
 
 

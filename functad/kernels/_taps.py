@@ -1,0 +1,128 @@
+"""Find which window entries a cell reads, so that no window need be built.
+
+Indexing, reshaping and joining windows only moves entries about. Those equations are run here, on
+the entries' numbers. Each value that they hand to the rest of the cell becomes a `Tap`, which is
+read straight from the field: `w[1, 1, 0]` is one shifted slice, and `w.ravel()` a stack of them.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import core
+from jax.interpreters import partial_eval as pe
+
+from functad import _compat
+from functad.kernels._cell import Cell
+from functad.transforms._jaxpr import abstract, evaluate, rebind
+
+
+def _slice(x: Any, *, start_indices: Any, limit_indices: Any, strides: Any, **_: Any) -> Any:
+    return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
+
+
+def _reshape(x: Any, *, new_sizes: Any, dimensions: Any, **_: Any) -> Any:
+    return (x if dimensions is None else x.transpose(dimensions)).reshape(new_sizes)
+
+
+_MOVES: dict[str, Callable[..., Any]] = {
+    "slice": _slice,
+    "reshape": _reshape,
+    "squeeze": lambda x, *, dimensions, **_: x.squeeze(tuple(dimensions)),
+    "transpose": lambda x, *, permutation, **_: x.transpose(permutation),
+    "rev": lambda x, *, dimensions, **_: np.flip(x, dimensions),
+    "concatenate": lambda *xs, dimension, **_: np.concatenate(xs, dimension),
+    "stack": lambda *xs, axis, **_: np.stack(xs, axis),
+    "unstack": lambda x, *, axis, **_: list(np.moveaxis(x, axis, 0)),
+    "split": lambda x, *, sizes, axis, **_: np.split(x, np.cumsum(sizes)[:-1], axis),
+    # One that repeats entries is left to the cell: it would read them many times.
+    "broadcast_in_dim": lambda x, *, shape, **_: (
+        x.reshape(shape) if x.size == np.prod(shape) else None
+    ),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Tap:
+    """Entries of one field's window: a run of `width` channels at each of `starts`.
+
+    A start is a channel, counted through all channel axes, and a position in the window.
+    """
+
+    field: int
+    starts: tuple[tuple[int, ...], ...]
+    width: int
+    shape: tuple[int, ...]
+
+
+class Plan(NamedTuple):
+    """A cell without windows: `body` takes the constants, the shared leaves, and the taps."""
+
+    constants: list[Any]
+    taps: list[Tap]
+    body: core.Jaxpr
+
+
+@functools.lru_cache(maxsize=256)
+def split(cell: Cell, outputs: tuple[bool, ...]) -> Plan:
+    """The part of the cell that the chosen outputs need."""
+    jaxpr, constants = _simplify(cell.jaxpr, outputs)
+    count = len(constants) + cell.num_shared
+    shared, windows = jaxpr.invars[:count], jaxpr.invars[count:]
+    moved = {
+        v: (field, np.arange(aval.size).reshape(aval.shape))
+        for field, (v, aval) in enumerate(zip(windows, cell.window_avals, strict=True))
+    }
+    rest = []
+    for eqn in jaxpr.eqns:
+        if (results := _move(eqn, moved)) is None:
+            rest.append(eqn)
+        else:
+            moved.update(zip(eqn.outvars, results, strict=True))
+    atoms = [*(v for eqn in rest for v in eqn.invars), *jaxpr.outvars]
+    used = list(dict.fromkeys(v for v in atoms if isinstance(v, core.Var) and v in moved))
+    info = jaxpr.debug_info.with_unknown_names()
+    body = core.Jaxpr([], [*shared, *used], jaxpr.outvars, rest, jaxpr.effects, info)
+    return Plan(constants, [_tap(cell, *moved[v]) for v in used], body)
+
+
+def _move(eqn: core.JaxprEqn, moved: dict[Any, Any]) -> list[tuple[int, np.ndarray]] | None:
+    known = eqn.invars and all(isinstance(v, core.Var) and v in moved for v in eqn.invars)
+    if not known or eqn.primitive.name not in _MOVES:
+        return None
+    fields, numbers = zip(*(moved[v] for v in eqn.invars), strict=True)
+    out = _MOVES[eqn.primitive.name](*numbers, **eqn.params)
+    if out is None or len(set(fields)) > 1:
+        return None
+    return [(fields[0], np.asarray(x)) for x in (out if eqn.primitive.multiple_results else [out])]
+
+
+def _tap(cell: Cell, field: int, numbers: np.ndarray) -> Tap:
+    channels = max(1, int(np.prod(cell.window_avals[field].shape[cell.ndim :])))
+    position, channel = np.divmod(numbers.ravel(), channels)
+    breaks = 1 + np.flatnonzero((np.diff(position) != 0) | (np.diff(channel) != 1))
+    width = max(1, int(np.gcd.reduce([numbers.size, *breaks])))
+    starts = np.stack([channel, *np.unravel_index(position, cell.window)], 1)[::width]
+    return Tap(field, tuple(map(tuple, starts.tolist())), width, numbers.shape)
+
+
+def _simplify(jaxpr: core.ClosedJaxpr, outputs: tuple[bool, ...]) -> tuple[core.Jaxpr, list[Any]]:
+    """Inline `jit`, compute each repeated expression once, and drop what is not needed."""
+    seen: dict[Hashable, tuple[list[Any], list[Any]]] = {}
+
+    def rule(eqn: core.JaxprEqn, inputs: list[Any]) -> list[Any]:
+        if eqn.primitive.name == "jit":
+            return evaluate(eqn.params["jaxpr"], inputs, rule)
+        if eqn.effects:
+            return rebind(eqn, inputs)
+        key = eqn.primitive, tuple(eqn.params.items()), *map(id, inputs)
+        if key not in seen:
+            seen[key] = inputs, rebind(eqn, inputs)  # Holding the inputs keeps their ids taken.
+        return seen[key][1]
+
+    run = lambda *args: evaluate(jaxpr, args, rule)
+    inlined, consts = _compat.open_constants(jax.make_jaxpr(run)(*map(abstract, jaxpr.in_avals)))
+    return pe.dce_jaxpr(inlined.jaxpr, outputs, instantiate=True)[0], consts
