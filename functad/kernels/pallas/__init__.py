@@ -1,0 +1,10 @@
+"""GPU kernels for a cell and for its gradient, compiled from the cell's jaxpr."""
+
+from functad.kernels.pallas._backward import backward
+from functad.kernels.pallas._forward import check, forward
+from functad.kernels.pallas._interpret import Interpreter
+from functad.kernels.pallas._targets import choose_target
+
+INTERPRET = Interpreter()
+
+__all__ = ["INTERPRET", "backward", "check", "choose_target", "forward"]

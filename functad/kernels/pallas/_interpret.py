@@ -1,0 +1,37 @@
+"""Running kernels in Pallas's interpreter, on any device."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+
+from functad.kernels.pallas._body import LANES, Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Interpreter(Target):
+    """All blocks advance at once, as the rows of one array: they do not depend on each other."""
+
+    def launch(self, body: Callable[..., None], blocks: int, outs: list[Any], *args: Any) -> Any:
+        def stencil(*refs: Any) -> None:
+            block, lane = (lax.broadcasted_iota(np.int32, (blocks, LANES), a) for a in (0, 1))
+            body(block, lane, *refs)
+
+        return pl.pallas_call(stencil, outs, interpret=True)(*args)
+
+    def load(self, ref: Any, index: Any) -> Any:
+        if not np.ndim(index):
+            return ref[index]
+        numbers = lax.GatherDimensionNumbers((), (0,), (0,))
+        return lax.gather(ref[...], index[..., None], numbers, (1,), mode="clip")
+
+    def store(self, ref: Any, index: Any, value: Any, mask: Any) -> None:
+        index = jnp.where(mask, index, ref.shape[0])
+        ref[...] = ref[...].at[index].set(value, mode="drop")
+
+    def store_sum(self, ref: Any, block: Any, lane: Any, column: int, width: int, x: Any) -> None:
+        self.store(ref, block[:, 0] * width + column, x.sum(1), True)

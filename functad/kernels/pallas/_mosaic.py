@@ -1,0 +1,140 @@
+"""Launching by Mosaic GPU.
+
+Each thread runs the body on scalars of its own, as in CUDA. Pallas has no way to say "load from
+this thread's address", so that and a few like it are written with `inline_mgpu`. They are what lets
+a kernel read the caller's arrays as they are, with no padded copy.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, gpu, llvm, math, memref
+
+from functad.kernels.pallas._body import LANES, Target
+from functad.kernels.pallas._elementwise import LIBRARY
+from functad.kernels.pallas._graph import INT, is_float
+
+_WARP = 32
+
+
+def _inline(fun: Callable[..., Any], dtype: Any, *args: Any, ref: Any = None) -> Any:
+    """Call `fun` on MLIR values: those of `ref`, if given, and of the scalars `args`."""
+    scalar = plgpu.Layout.WG_SPLAT(())
+    refs = () if ref is None else (ref,)
+
+    @plgpu.inline_mgpu(
+        arg_types=(*(plgpu.RefType() for _ in refs), *(scalar for _ in args)),
+        return_type=None if dtype is None else plgpu.ShapeDtypeStruct((), dtype, scalar),
+    )
+    def call(_: Any, *values: Any) -> Any:
+        out = fun(*values[: len(refs)], *(x.registers.item() for x in values[len(refs) :]))
+        if dtype is not None:
+            return mgpu.FragmentedArray.splat(out, (), is_signed=mgpu.utils.is_signed(dtype))
+
+    return call(*refs, *args)
+
+
+def _index(i: Any) -> list[Any]:
+    return [arith.index_castui(ir.IndexType.get(), i)]
+
+
+def _divide(x: Any, y: Any) -> Any:
+    # The division that XLA and Triton use (2 ulp). The exact one is a subroutine.
+    return llvm.inline_asm(x.type, [x, y], "div.full.f32 $0, $1, $2;", "=f,f,f")
+
+
+def _remainder(x: Any, y: Any) -> Any:
+    # Mosaic GPU does not lower `arith.remf`, so declare CUDA's function and call it.
+    name = "__nv_fmodf" if isinstance(x.type, ir.F32Type) else "__nv_fmod"
+    module: Any = ir.InsertionPoint.current.block.owner
+    while module.operation.name != "builtin.module":
+        module = module.operation.parent
+    if name not in ir.SymbolTable(module):
+        with ir.InsertionPoint.at_block_begin(module.regions[0].blocks[0]):
+            signature = ir.Type.parse(f"!llvm.func<{x.type} ({x.type}, {x.type})>")
+            llvm.LLVMFuncOp(name, ir.TypeAttr.get(signature))
+    return llvm.call(x.type, [x, y], [], [], callee=name)
+
+
+_DIRECT: dict[str, Callable[..., Any]] = {
+    **{op: getattr(math, "powf" if op == "pow" else op) for op in LIBRARY},
+    "shift_left": arith.shli,
+    "shift_right_logical": arith.shrui,
+    "shift_right_arithmetic": arith.shrsi,
+    "rem": _remainder,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Mosaic(Target):
+    sums_per_block: ClassVar[int] = LANES // _WARP
+
+    def launch(self, body: Callable[..., None], blocks: int, outs: list[Any], *args: Any) -> Any:
+        def stencil(*refs: Any) -> None:
+            thread = lambda: gpu.thread_id(gpu.Dimension.x)
+            lane = _inline(lambda: arith.index_cast(ir.IntegerType.get_signless(32), thread()), INT)
+            body(lax.axis_index("block"), lane, *refs)
+
+        return plgpu.kernel(
+            stencil,
+            out_type=[jax.core.ShapedArray(out.shape, out.dtype) for out in outs],
+            grid=(blocks,),
+            grid_names=("block",),
+            compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+        )(*args)
+
+    def load(self, ref: Any, index: Any) -> Any:
+        return _inline(lambda ref, i: memref.load(ref, _index(i)), ref.dtype, index, ref=ref)
+
+    def store(self, ref: Any, index: Any, value: Any, mask: Any) -> None:
+        def store(ref: Any, index: Any, value: Any, mask: Any) -> None:
+            with mgpu.when(mask):
+                memref.store(value, ref, _index(index))
+
+        _inline(store, None, index, value, mask, ref=ref)
+
+    def store_sum(self, ref: Any, block: Any, lane: Any, column: int, width: int, x: Any) -> None:
+        def warp_sum(x: Any) -> Any:
+            constant = lambda n: arith.constant(ir.IntegerType.get_signless(32), n)
+            for distance in (16, 8, 4, 2, 1):
+                other = gpu.shuffle(x, constant(distance), constant(_WARP), gpu.ShuffleMode.XOR)
+                x = arith.addf(x, other[0])
+            return x
+
+        row = block * np.int32(self.sums_per_block) + lax.div(lane, np.int32(_WARP))
+        first = lax.eq(lane & np.int32(_WARP - 1), np.int32(0))
+        index = row * np.int32(width) + np.int32(column)
+        self.store(ref, index, _inline(warp_sum, x.dtype, x), first)
+
+    def apply(self, op: str, *args: Any) -> Any:
+        dtype = args[0].dtype
+        if op == "div" and dtype == jnp.float32:
+            return _inline(_divide, dtype, *args)
+        if op in _DIRECT:
+            return _inline(_DIRECT[op], dtype, *args)
+        return super().apply(op, *args)
+
+    def convert(self, x: Any, dtype: np.dtype) -> Any:
+        # Pallas's own conversions assume vectors for some types, and Hopper for others.
+        old, new = np.dtype(x.dtype), np.dtype(dtype)
+        if old == new:
+            return x
+        if is_float(old) and is_float(new):
+            cast = arith.extf if new.itemsize > old.itemsize else arith.truncf
+        elif is_float(old):
+            cast = arith.fptosi if new.kind == "i" else arith.fptoui
+        elif is_float(new):
+            cast = arith.sitofp if old.kind == "i" else arith.uitofp
+        elif new.itemsize > old.itemsize:
+            cast = arith.extsi if old.kind == "i" else arith.extui
+        else:
+            cast = arith.trunci if new.itemsize < old.itemsize else lambda _, x: x
+        return _inline(lambda x: cast(mgpu.utils.dtype_to_ir_type(new), x), new, x)

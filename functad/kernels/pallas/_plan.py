@@ -1,0 +1,112 @@
+"""The choices that affect only speed: what to store, which sums go together, and tile sizes."""
+
+import collections
+import math
+from collections.abc import Callable, Sequence
+
+from functad.kernels.pallas._body import LANES, Target
+from functad.kernels.pallas._elementwise import LIBRARY
+from functad.kernels.pallas._graph import Node, is_float, needed
+from functad.kernels.pallas._sites import Offset, Sites
+
+MAX_SUMS = 64  # Running sums that a thread keeps in registers.
+_STORE_COST = 120  # Writing a value and reading it back takes as long as this many operations.
+_TILE_NODES = 3_000  # A larger kernel gets a smaller tile.
+_BLOCKS = 4096  # Enough blocks to fill any GPU several times over.
+TUNE: dict = {}
+
+
+def cost(nodes: Sequence[Node]) -> int:
+    """About how many instructions a cell spends on these."""
+    weight = lambda node: 12 if node.op in LIBRARY else 3 if not node.args else 1
+    return sum(weight(node) for node in nodes if not node.uniform)
+
+
+def _users(roots: dict[Offset, list[Node]], stop: set[Node]) -> collections.Counter[Node]:
+    """For how many neighbours each node is computed."""
+    return collections.Counter(n for nodes in roots.values() for n in needed(nodes, stop))
+
+
+def choose_cut(roots: dict[Offset, list[Node]]) -> list[Node]:
+    """The values to store at each cell, so that its neighbours need not each compute them again.
+
+    `roots` has the cotangents that the cell sends to each offset. The candidates are the last
+    values that several offsets have in common: for a network, its hidden layer's cotangents.
+    """
+    users = _users(roots, set())
+    everything = list(dict.fromkeys(n for nodes in roots.values() for n in nodes))
+    computed = lambda node: bool(node.args) and not node.uniform
+    last = {a for node, n in users.items() if n == 1 for a in node.args} | set(everything)
+    cut = {node for node in last if users[node] > 1 and computed(node)}
+
+    # Drop those that are cheap to compute again from the rest. Last first, so that the values that
+    # a dropped one needs are judged with its users counted.
+    users = _users(roots, cut)
+    for node in sorted(cut, key=lambda node: -node.id):
+        cut.remove(node)
+        behind = needed([node], cut)
+        work = cost([n for n in behind if n not in cut])
+        if work * max(users[node] - 1, 0.5) > _STORE_COST:
+            cut.add(node)
+        else:
+            users.update({n: users[node] for n in behind if n in cut})
+
+    # Two kernels may round one expression differently, so a test such as `x * w == largest` must
+    # be made by the kernel that found `largest`.
+    if cut:
+        for node in needed(everything, cut):
+            if node.op == "eq" and is_float(node.args[0].dtype) and all(map(computed, node.args)):
+                cut |= {node} if node.args[0] is not node.args[1] else set()
+    kept = [node for node in needed(everything, cut) if node in cut]
+    whole = [node for node in everything if computed(node)]
+    return kept if len(kept) < len(whole) else whole
+
+
+def group(sums: Sequence[Node], cut: Sequence[Node]) -> list[tuple[list[Node], list[Node]]]:
+    """Share out the sums and the stored values among kernels that repeat little work."""
+    if len(sums) <= MAX_SUMS:
+        return [(list(sums), list(cut))] if sums or cut else []
+    # The operations that each needs, as a set of bits.
+    cones: dict[Node, int] = {}
+    for i, node in enumerate(needed([*sums, *cut])):
+        cones[node] = 1 << i if node.args else 0
+        for arg in node.args:
+            cones[node] |= cones[arg]
+    extra = lambda node, done: (cones[node] & ~done).bit_count()
+
+    groups: list[tuple[list[Node], list[Node]]] = []
+    work: list[int] = []
+    left = sorted(sums, key=lambda node: -cones[node].bit_count())
+    while left:
+        # A sum, with those that come almost free with it: for a network, one hidden unit's.
+        family = [node for node in left if extra(node, cones[left[0]]) <= 4][:MAX_SUMS]
+        if not groups or len(groups[-1][0]) + len(family) > MAX_SUMS:
+            groups.append(([], []))
+            work.append(0)
+        groups[-1][0].extend(family)
+        for node in family:
+            work[-1] |= cones[node]
+        left = [node for node in left if node not in family]
+    for node in cut:
+        groups[min(range(len(work)), key=lambda i: extra(node, work[i]))][1].append(node)
+    return groups
+
+
+def tiled(
+    build: Callable[[Offset, int], Sites], grid: Offset, num_sums: int, target: Target, kind: str
+) -> Sites:
+    """Call `build(tile, steps)` with the largest tile that pays."""
+
+    def attempt(tile: Offset) -> Sites:
+        # More steps leave fewer partial sums to add and to store.
+        blocks = math.prod(grid) // (math.prod(tile) * LANES)
+        steps = max(min(blocks // TUNE.get("blocks", _BLOCKS), 64), min(num_sums // 4, 16), 1) if num_sums else TUNE.get(kind + "_steps", 1)
+        return build(tile, steps)
+
+    sites = attempt((1,) * len(grid))
+    if math.prod(grid) < target.tile_from or len(grid) == 1:
+        return sites
+    if kind in TUNE:
+        return attempt(TUNE[kind])
+    cells = min(_TILE_NODES // len(sites.kernel.nodes), 4, grid[0])
+    return attempt((cells, *(1,) * (len(grid) - 1))) if cells > 1 else sites
