@@ -31,7 +31,8 @@ def evaluate(jaxpr: Any, args: Sequence[Any], rule: Rule = rebind) -> list[Any]:
     for eqn in closed.jaxpr.eqns:
         names = source_info_util.current_name_stack() + eqn.source_info.name_stack
         # Equations bound again keep the user's source line.
-        with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
+        origin = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+        with origin, eqn.ctx.manager:
             env.update(zip(eqn.outvars, rule(eqn, [read(v) for v in eqn.invars]), strict=True))
     return [read(v) for v in closed.jaxpr.outvars]
 

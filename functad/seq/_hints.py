@@ -1,0 +1,87 @@
+"""Read type annotations, which settle what the data leaves open. `None` is no annotation."""
+
+import collections.abc
+import contextlib
+import functools
+import sys
+import types
+import typing
+from typing import Any
+
+
+@functools.cache
+def field_hints(cls: type) -> dict[str, Any]:
+    """Field by field, so that one name that does not resolve loses only its own field."""
+    hints = {}
+    for base in reversed(cls.__mro__):
+        scope = getattr(sys.modules.get(base.__module__), "__dict__", {})
+        with contextlib.suppress(NameError):
+            for name, hint in getattr(base, "__annotations__", {}).items():
+                holder = types.SimpleNamespace(__annotations__={name: hint})
+                with contextlib.suppress(NameError, TypeError, AttributeError, SyntaxError):
+                    hints |= typing.get_type_hints(holder, scope, {base.__name__: base})
+    return hints
+
+
+def options(hint: Any) -> list[Any]:
+    """The members of a union, or the hint alone."""
+    if type(hint).__name__ == "TypeAliasType":
+        return options(hint.__value__)
+    if hasattr(hint, "__supertype__"):
+        return options(hint.__supertype__)
+    origin = typing.get_origin(hint)
+    if origin in (typing.Union, types.UnionType):
+        return [option for arg in typing.get_args(hint) for option in options(arg)]
+    if origin is typing.Literal:
+        return list(dict.fromkeys(map(type, typing.get_args(hint))))
+    return [] if hint is None or hint is Any or hint is object else [hint]
+
+
+def class_of(hint: Any) -> type | None:
+    cls = typing.get_origin(hint) or hint
+    if cls in (collections.abc.Sequence, collections.abc.MutableSequence, collections.abc.Iterable):
+        return list
+    return cls if isinstance(cls, type) else None
+
+
+def element_hint(hint: Any) -> Any:
+    """The element type of `list[X]` or `tuple[X, ...]`."""
+    args = typing.get_args(hint)
+    return args[0] if len(args) == 1 or args[1:] == (...,) else None
+
+
+def is_variable_tuple(hint: Any) -> bool:
+    return class_of(hint) is list or typing.get_args(hint)[1:] == (...,)
+
+
+def child_hint(cls: type, hint: Any, key: Any) -> Any:
+    """The annotation of the child at the path entry `key`."""
+    args = typing.get_args(hint)
+    if hasattr(key, "name"):
+        return field_hints(cls).get(key.name)
+    if cls is tuple:
+        return args[key.idx] if key.idx < len(args) else None
+    return args[1] if issubclass(cls, dict) and len(args) == 2 else None
+
+
+@functools.cache
+def recursive_field(cls: type) -> str | None:
+    """A field by which a class's annotations lead back to the class."""
+    seen: set[type] = set()
+
+    def reaches(hint: Any) -> bool:
+        for option in options(hint):
+            found = class_of(option)
+            if found is cls or any(map(reaches, typing.get_args(option))):
+                return True
+            if found is not None and found not in seen and is_record(found):
+                seen.add(found)
+                if any(map(reaches, field_hints(found).values())):
+                    return True
+        return False
+
+    return next((name for name, hint in field_hints(cls).items() if reaches(hint)), None)
+
+
+def is_record(cls: type) -> bool:
+    return hasattr(cls, "__dataclass_fields__") or hasattr(cls, "_fields")

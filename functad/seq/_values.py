@@ -1,0 +1,185 @@
+"""What enums, unions and strings become when packed. Each is a column, or one element of it."""
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from functad.tree._flatten import flatten
+from functad.tree._leaves import describe
+from functad.tree._nodes import layout_field, static_field
+
+_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or"
+_UNARY = "neg abs lt le gt ge bool int float index"
+
+
+class Opaque:
+    """Stands for a Python value not known while tracing. Using it as one says what to do."""
+
+    __slots__ = ()
+    __array_ufunc__ = None
+
+    def _advice(self) -> str:
+        raise NotImplementedError
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise TypeError(self._advice())
+
+    def __getattr__(self, name: str) -> Any:
+        raise _Refusal(name if name.startswith("_") else f"Cannot read .{name}. {self._advice()}")
+
+
+class _Refusal(TypeError, AttributeError):
+    """A `TypeError` to the user, and a plain no to `hasattr`."""
+
+
+for _name in (*(side + op for op in _OPERATORS.split() for side in ("", "r")), *_UNARY.split()):
+    setattr(Opaque, f"__{_name}__", Opaque._refuse)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Code(Opaque):
+    """An enum member by its position. In a gradient `cls` is `None`, as all static leaves are."""
+
+    code: Any = layout_field()
+    cls: Any
+
+    def __eq__(self, other: object) -> Any:
+        if isinstance(other, Code) and other.cls is self.cls:
+            return jnp.equal(self.code, other.code)
+        # By Python's own ==, so that an IntEnum or StrEnum equals its value.
+        if isinstance(other, Code):
+            table = jnp.array([[a == b for b in other.cls] for a in self.cls])
+            return table[self.code, other.code]
+        if hasattr(other, "dtype"):
+            return self.value == other if issubclass(self.cls, int | float) else self._refuse()
+        hits = [i for i, member in enumerate(self.cls) if member == other]
+        return jnp.equal(self.code, hits[0] if hits else -1)
+
+    def __ne__(self, other: object) -> Any:
+        return ~(self == other)
+
+    def __hash__(self) -> int:
+        self._refuse()
+
+    @property
+    def value(self) -> jax.Array:
+        values = np.array([member.value for member in self.cls], object)
+        if not all(isinstance(x, int | float) for x in values.flat):
+            self._refuse()
+        return jnp.take(jnp.array(values.tolist()), self.code, axis=0)
+
+    def _advice(self) -> str:
+        return (
+            f"This {getattr(self.cls, '__name__', 'enum')} comes from a packed list, so it is not "
+            "known while tracing. Use fd.match, fd.one_hot, fd.ordinal, or == with jnp.where."
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tagged(Opaque):
+    """A union: one payload for each class, of which `tag` says which counts."""
+
+    tag: Any = layout_field()
+    cases: tuple[Any, ...]
+    classes: tuple[type, ...] = static_field()
+
+    __eq__ = __ne__ = __hash__ = __iter__ = __len__ = __getitem__ = Opaque._refuse  # type: ignore
+
+    def _advice(self) -> str:
+        union = " | ".join("None" if c is type(None) else c.__name__ for c in self.classes)
+        return (
+            f"This value is a packed {union}, and which it is is not known while tracing. "
+            "Take it apart with fd.match(value, {case: function, ...})."
+        )
+
+
+_FILL = b"\xff"  # Never part of UTF-8.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Text(Opaque):
+    """A string as a row of bytes, so that other strings need no other program."""
+
+    utf8: Any = layout_field()
+    cls: Any = str
+
+    __eq__ = __ne__ = __hash__ = __iter__ = __len__ = Opaque._refuse  # type: ignore
+    __getitem__ = __contains__ = __format__ = __str__ = Opaque._refuse
+
+    @staticmethod
+    def encode(strings: Sequence[str]) -> "Text":
+        encoded = [s.encode(errors="surrogatepass") for s in strings]
+        width = 1 << (max(max(map(len, encoded), default=0), 16) - 1).bit_length()
+        data = b"".join([s.ljust(width, _FILL) for s in encoded])
+        return Text(np.frombuffer(data, np.uint8).reshape(-1, width))
+
+    def decode(self, count: int) -> list[str]:
+        rows = np.asarray(self.utf8)[:count]
+        return [row.tobytes().rstrip(_FILL).decode(errors="surrogatepass") for row in rows]
+
+    def _advice(self) -> str:
+        return (
+            "A string in a packed list only rides along for fd.unpack, and traced code cannot read "
+            "it. Hold an enum or an integer in its place."
+        )
+
+
+@functools.cache
+def positions_of(cls: type[enum.Enum]) -> dict[str | None, int]:
+    return {member.name: i for i, member in enumerate(cls)}
+
+
+def ordinal(member: Any) -> Any:
+    """Return an enum member's position in the order of definition, whatever its value.
+
+    >>> import enum
+    >>> Bond = enum.Enum("Bond", {"SINGLE": 1, "DOUBLE": 2, "AROMATIC": 12})
+    >>> fd.ordinal(Bond.AROMATIC)
+    2
+    """
+    if isinstance(member, Code):
+        return member.code
+    if isinstance(member, Tagged):
+        member._refuse()
+    if not isinstance(member, enum.Enum):
+        raise TypeError(
+            f"Expected an enum member, but got {describe(member)}. For an integer, use "
+            "jax.nn.one_hot or the integer itself; for a list of members, use seq.map."
+        )
+    if member.name not in positions_of(type(member)):
+        raise ValueError(
+            f"{member!r} is not a single member of its enum, so it has no position. "
+            "Hold one bool for each flag."
+        )
+    return positions_of(type(member))[member.name]
+
+
+def one_hot(member: Any, dtype: Any = float) -> jax.Array:
+    """Return a vector with one entry for each member of the enum: 1 for this one, else 0.
+
+    >>> import enum
+    >>> Bond = enum.Enum("Bond", {"SINGLE": 1, "DOUBLE": 2, "AROMATIC": 12})
+    >>> fd.one_hot(Bond.DOUBLE).tolist()
+    [0.0, 1.0, 0.0]
+    """
+    code = ordinal(member)
+    cls = member.cls if isinstance(member, Code) else type(member)
+    return jax.nn.one_hot(code, len(cls), dtype=dtype)
+
+
+def lift(tree: Any) -> Any:
+    """Make Python numbers arrays and enum members codes, so that they can differ by element."""
+    leaves, treedef = flatten(tree, lambda x: isinstance(x, int | enum.Enum))
+
+    def lifted(x: Any) -> Any:
+        if isinstance(x, enum.Enum):
+            return Code(jnp.int32(ordinal(x)), type(x))
+        return x if isinstance(x, jax.Array) else jnp.asarray(x)
+
+    return treedef.unflatten(map(lifted, leaves))
