@@ -38,7 +38,9 @@ def _slot(key: Hashable) -> dict[str, core.ClosedJaxpr]:
 
 def _derivative(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
     def pull_back(*args: Any) -> Any:
-        floats = lambda *xs: [y for y in evaluate(jaxpr, xs) if jnp.issubdtype(y.dtype, jnp.inexact)]
+        floats = lambda *xs: [
+            y for y in evaluate(jaxpr, xs) if jnp.issubdtype(y.dtype, jnp.inexact)
+        ]
         outs, pullback = jax.vjp(floats, *args)
         return [g for g in pullback(outs) if g.dtype != jax.dtypes.float0]
 

@@ -1,52 +1,114 @@
-"""The forward and backward passes as primitives."""
+"""A stencil's two passes as primitives.
 
+Being primitives, they stay one equation each until the program is lowered, which is when the
+platform and the number of devices are known. `Call` says what their operands and parameters are.
+"""
+
+import dataclasses
 import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend import core
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
-from functad.kernels import _xla
-
-
-def harmonize(xs):
-    return [jnp.asarray(x) for x in xs]
+from functad.kernels import _dispatch, _sharding
+from functad.kernels._call import Call
 
 
-def _run(*xs, cell, backend, given=None, wanted=None):
-    n, m = cell.num_shared, len(cell.jaxpr.in_avals)
-    if given is None:
-        return _xla.Xla(True).forward(cell, xs[:n], xs[n:m])
-    take = iter(xs[m:]).__next__
-    grads = _xla.Xla(True).backward(cell, xs[:n], xs[n:m], [take() if g else None for g in given], wanted)
-    return [g for g in grads if g is not None]
+def harmonize(inputs: Sequence[Any]) -> list[Any]:
+    """Inside `shard_map`, make all inputs vary alike, so that JAX sums shared gradients."""
+    arrays = [jnp.asarray(x) for x in inputs]
+    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    missing = [tuple(sorted(frozenset().union(*varying) - v, key=str)) for v in varying]
+    return [lax.pcast(x, m, to="varying") if m else x for x, m in zip(arrays, missing, strict=True)]
 
 
-def _types(*xs, cell, backend, given=None, wanted=None):
-    if given is None:
-        grid = xs[cell.num_shared].shape[: cell.ndim]
-        return [jax.core.ShapedArray(grid + a.shape, a.dtype) for a in cell.out_avals]
-    return [x for x, w in zip(xs, wanted) if w]
+def _types(*avals: Any, **params: Any) -> list[Any]:
+    call = Call(**params)
+    varying = max((a.manual_axis_type for a in avals), key=lambda t: len(t.varying))
+    pairs = zip(call.result_types(avals), _sharding.result_shardings(call, avals), strict=True)
+    return [
+        jax.core.ShapedArray(shape, dtype, sharding=sharding, manual_axis_type=varying)
+        for (shape, dtype), sharding in pairs
+    ]
 
 
-def _define(name):
-    p = core.Primitive(name)
-    p.multiple_results = True
-    run = jax.jit(p.bind, static_argnames=("cell", "backend", "given", "wanted"))
-    p.def_impl(run)
-    p.def_abstract_eval(_types)
-    mlir.register_lowering(p, mlir.lower_fun(_run, multiple_results=True))
-
-    def batch(args, dims, **params):
-        def one(xs):
-            return p.bind(*(a if x is None else x for a, x in zip(args, xs)), **params)
-
-        out = jax.lax.map(one, [None if d is None else jnp.moveaxis(a, d, 0) for a, d in zip(args, dims)])
-        return out, [0] * len(out)
-
-    batching.primitive_batchers[p] = batch
-    return p
+def _lower(platform: str, ctx: Any, *values: Any, **params: Any) -> Any:
+    call, context = Call(**params), ctx.module_context.axis_context
+    mesh = _sharding.mesh_of(ctx.avals_in)
+    several = isinstance(context, mlir.ShardingContext) and context.num_devices > 1
+    run: Callable[..., Any] = lambda call, platform, *xs: _dispatch.run(call, platform, xs)
+    if mesh.explicit_axes and not (several and mesh.auto_axes):
+        run = _sharding.run_explicit
+    else:
+        # Backends make fresh arrays and loop over them, which these types would refuse.
+        plain = lambda avals: [jax.core.ShapedArray(a.shape, a.dtype) for a in avals]
+        ctx = ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
+        if several:
+            run, module = _sharding.run_auto, ctx.module_context
+            ctx = ctx.replace(module_context=module.replace(axis_context=_named(context, mesh)))
+    return mlir.lower_fun(lambda *xs: run(call, platform, *xs), True)(ctx, *values)
 
 
-stencil_p, stencil_vjp_p = _define("stencil"), _define("stencil_vjp")
+def _named(context: Any, mesh: Any) -> Any:
+    """The context that `custom_partitioning` needs, which has devices and a mesh.
+
+    JAX supplies devices only to programs in which it saw that primitive before lowering. They
+    serve to name the axes of the compiler's shardings, for which any devices do.
+    """
+    count, mesh = context.num_devices, context.abstract_mesh or mesh
+    if mesh.empty or mesh.size != count:  # With one axis a prime factor, any split has a name.
+        sizes = []
+        while count > 1:
+            sizes.append(next(p for p in range(2, count + 1) if count % p == 0))
+            count //= sizes[-1]
+        mesh = jax.sharding.AbstractMesh(tuple(sizes), tuple(f"x{i}" for i in range(len(sizes))))
+    devices = context.device_assignment or tuple((jax.devices() * mesh.size)[: mesh.size])
+    return dataclasses.replace(context, device_assignment=devices, abstract_mesh=mesh)
+
+
+def _batch(args: Sequence[Any], dims: Sequence[Any], **params: Any) -> tuple[list, list[int]]:
+    args = [x if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(args, dims, strict=True)]
+    params["mapped"] = (tuple(d is not None for d in dims), *params.get("mapped", ()))
+    results = (stencil_vjp_p if "given" in params else mapped_stencil_p).bind(*args, **params)
+    return results, [0] * len(results)
+
+
+def _refuse_jvp(*_: Any, **__: Any) -> Any:
+    raise NotImplementedError(
+        "A stencil has first derivatives in reverse mode only, so neither forward mode nor second "
+        "derivatives can pass through it. Use grad, vjp or jacrev, once."
+    )
+
+
+def _define(name: str) -> core.Primitive:
+    primitive = core.Primitive(name)
+    primitive.multiple_results = True
+
+    def stencil(params: tuple, *operands: Any) -> Any:
+        return primitive.bind(*operands, **dict(params))
+
+    compiled = jax.jit(stencil, static_argnums=0)
+
+    def impl(*operands: Any, **params: Any) -> Any:
+        with jax.disable_jit(False):  # There is no step-by-step form to fall back on.
+            return compiled(tuple(params.items()), *operands)
+
+    primitive.def_impl(impl)
+    primitive.def_abstract_eval(_types)
+    mlir.register_lowering(primitive, functools.partial(_lower, "non-CUDA"))
+    for platform in ("cpu", "cuda"):
+        mlir.register_lowering(primitive, functools.partial(_lower, platform), platform=platform)
+    batching.primitive_batchers[primitive] = _batch
+    ad.primitive_jvps[primitive] = _refuse_jvp
+    return primitive
+
+
+stencil_p = _define("stencil")
+# Apart from `stencil_p`, so that passes which find that one may take its first axes for the grid.
+mapped_stencil_p = _define("mapped_stencil")
+stencil_vjp_p = _define("stencil_vjp")

@@ -12,7 +12,8 @@ from jax.custom_derivatives import SymbolicZero
 from functad.kernels import _primitive
 from functad.kernels._cell import BOUNDARIES, Cell
 from functad.kernels._intern import intern
-from functad.transforms._jaxpr import abstract, trace
+from functad.kernels._meshless import trace_without_mesh
+from functad.transforms._jaxpr import abstract
 from functad.transforms._names import argument_name, function_name
 from functad.tree._flatten import Treedef, flatten
 from functad.tree._leaves import describe, is_inexact, is_traced
@@ -64,7 +65,7 @@ def stencil(
     def wrapped(shared: Any = None, *fields: Any) -> Any:
         arrays = _check_fields(fun, fields, radii, boundary)
         cell, leaves, out = _trace_cell(fun, shared, arrays, radii, boundary)
-        return out.unflatten(apply(cell, backend, leaves, arrays))
+        return out.unflatten(apply(cell, backend, leaves, [_numbers(x) for x in arrays]))
 
     return wrapped
 
@@ -128,6 +129,15 @@ def _check_fields(
     return [jnp.asarray(field) for field in fields]
 
 
+def _is_key(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _numbers(field: jax.Array) -> jax.Array:
+    """A field of random keys goes to the backend as its integers."""
+    return jax.random.key_data(field) if _is_key(field) else field
+
+
 def _trace_cell(
     fun: Callable[..., Any],
     shared: Any,
@@ -136,22 +146,33 @@ def _trace_cell(
     boundary: str,
 ) -> tuple[Cell, list[Any], Treedef]:
     """The cell, the values of its shared inputs, and the structure of its result."""
-    leaves, treedef = flatten(shared, name=lambda path: argument_name(fun, 0))
-    treedef.check_static(argument_name(fun, 0), hashable=False)
+    name = lambda path: argument_name(fun, 0) + jax.tree_util.keystr(path)
+    leaves, treedef = flatten(shared, name=name)
+    treedef.check_static(name, hashable=False)
     window = tuple(2 * r + 1 for r in radius)
-    windows = [abstract(x, window + x.shape[len(radius) :]) for x in fields]
+    numbers = [jax.eval_shape(_numbers, x) if _is_key(x) else x for x in fields]
+    windows = [abstract(x, window + x.shape[len(radius) :]) for x in numbers]
+
+    def flat(leaves: list[Any], windows: list[Any]) -> Any:
+        restored = [
+            jax.random.wrap_key_data(w, impl=jax.random.key_impl(x)) if _is_key(x) else w
+            for w, x in zip(windows, fields, strict=True)
+        ]
+        return fun(treedef.unflatten(leaves), *restored)
+
     try:
-        traced = trace(
-            lambda leaves, windows: fun(treedef.unflatten(leaves), *windows),
-            [abstract(x) for x in leaves],
-            windows,
-        )
+        traced = trace_without_mesh(flat, [abstract(x) for x in leaves], windows)
     except jax.errors.ConcretizationTypeError as error:
         raise TypeError(
             f"{function_name(fun)} needs the value of a window or parameter in Python (in an `if`, "
             "`and`, `max`, `float` or the like), but one trace must serve all cells. Use "
             "jnp.where(condition, a, b), `&`, jnp.maximum and other jax.numpy functions."
         ) from error
+    if traced.jaxpr.effects:
+        raise TypeError(
+            f"{function_name(fun)} has a side effect (a debug print, a callback or a write to a "
+            "ref), but cells run in no set order, and again going back. Return the value instead."
+        )
     values = [*traced.closure, *leaves]
     return Cell(intern(traced.jaxpr), len(values), radius, boundary), values, traced.out
 

@@ -116,8 +116,6 @@ def _simplify(jaxpr: core.ClosedJaxpr, outputs: tuple[bool, ...]) -> tuple[core.
     def rule(eqn: core.JaxprEqn, inputs: list[Any]) -> list[Any]:
         if eqn.primitive.name == "jit":
             return evaluate(eqn.params["jaxpr"], inputs, rule)
-        if eqn.effects:
-            return rebind(eqn, inputs)
         key = eqn.primitive, tuple(eqn.params.items()), *map(id, inputs)
         if key not in seen:
             seen[key] = inputs, rebind(eqn, inputs)  # Holding the inputs keeps their ids taken.

@@ -52,7 +52,7 @@ class Xla:
             ]
 
         outs = [jnp.zeros(grid + aval.shape, aval.dtype) for aval in cell.out_avals]
-        return _sweep(step, outs, grid, self._cells(plan))
+        return _sweep(step, outs, grid, self.tile_cells(cell))
 
     def backward(
         self,
@@ -86,7 +86,7 @@ class Xla:
 
         zeros = lambda x: jnp.zeros(x.shape, _lanes.wide(x.dtype))
         totals = jax.tree.map(zeros, _keep([*shared, *sources], wanted))
-        totals = _sweep(step, totals, self._grid(cell, fields), self._cells(plan))
+        totals = _sweep(step, totals, self._grid(cell, fields), self.tile_cells(cell))
         for i, x in enumerate(fields, n):
             if wanted[i]:
                 folded = _borders.fold(totals[i], (0, *self._widths(cell)), cell.boundary)
@@ -102,10 +102,12 @@ class Xla:
         return tuple(size - 2 * (r - width) for size, r, width in axes)
 
     def _pad(self, cell: Cell, x: Any) -> Any:
-        x = jnp.moveaxis(x.reshape(*x.shape[: cell.ndim], -1), -1, 0)
+        x = jnp.moveaxis(x.reshape(*x.shape[: cell.ndim], math.prod(x.shape[cell.ndim :])), -1, 0)
         return _borders.pad(x, (0, *self._widths(cell)), cell.boundary)
 
-    def _cells(self, plan: Plan) -> int:
+    def tile_cells(self, cell: Cell) -> int:
+        """The most cells that a tile may hold."""
+        plan = split(cell, (True,) * len(cell.out_avals))
         return max(1, (CPU_TILE_BYTES if self.cpu else GPU_TILE_BYTES) // _bytes_a_cell(plan))
 
     def _add(self, cell: Cell, total: Any, parts: list[Any], at: list[Any], tile: Shape) -> Any:
@@ -159,7 +161,9 @@ def _sweep(step: Callable[..., Any], state: Any, grid: Shape, cells: int) -> Any
     for first, count, thickness in ((0, size // length, length), (whole, 1, size - whole)):
         counts, tile = (*grid[:axis], count), (*[1] * axis, thickness, *grid[axis + 1 :])
 
-        def visit(state: Any, i: Any, counts: Shape = counts, tile: Shape = tile, first: int = first):
+        def visit(
+            state: Any, i: Any, counts: Shape = counts, tile: Shape = tile, first: int = first
+        ):
             at = [np.int32(0)] * len(grid)
             for a in range(axis, -1, -1):
                 i, at[a] = lax.div(i, np.int32(counts[a])), lax.rem(i, np.int32(counts[a]))

@@ -1,0 +1,98 @@
+"""Run one pass on one device: pick the backend by the platform, and map it over batch axes."""
+
+import dataclasses
+import functools
+import importlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from functad.kernels._call import Call
+from functad.kernels._cell import Cell, Unsupported
+from functad.kernels._halos import Cropped
+from functad.kernels._xla import Xla
+from functad.transforms._names import warn
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pallas:
+    module: Any
+    target: Any
+
+    def forward(self, cell: Cell, *args: Any) -> list[Any]:
+        return self.module.forward(cell, *args, target=self.target)
+
+    def backward(self, cell: Cell, *args: Any) -> list[Any]:
+        return self.module.backward(cell, *args, target=self.target)
+
+
+def run(call: Call, platform: str, operands: Sequence[Any], padded: tuple[int, ...] = ()) -> list:
+    """The results of `call`. Along the grid axes in `padded`, the fields include their halos."""
+    sizes = call.sizes(operands)
+    if 0 in sizes.values():
+        return [jnp.zeros(shape, dtype) for shape, dtype in call.result_types(operands)]
+    try:
+        if pallas := choose_pallas(call, platform):
+            backend = Cropped(pallas, padded) if padded else pallas
+            # Under a `jit` of its own, a trace that fails half way leaves nothing behind.
+            return jax.jit(lambda *xs: _map(call, backend, 1, *xs))(*operands)
+    except Unsupported as error:
+        refuse_or_warn(call, error)
+    xla = Xla(platform == "cpu", padded)
+    cells = math.prod(sizes[axis] for axis in call.grid_axes)
+    return _map(call, xla, xla.tile_cells(call.cell) // cells, *operands)
+
+
+def choose_pallas(call: Call, platform: str) -> _Pallas | None:
+    """The Pallas backend if it is to be used. Raises `Unsupported` if it should be but cannot."""
+    if call.backend == "xla" or (call.backend == "auto" and platform != "cuda"):
+        return None
+    module = importlib.import_module("functad.kernels.pallas")  # Slow to import.
+    target = module.INTERPRET if platform == "cpu" else None
+    if platform == "cuda":
+        target = module.choose_target()
+    if target is None:
+        if call.backend == "auto":
+            return None
+        raise Unsupported(f"this JAX has no Pallas compiler for this {platform} device")
+    module.check(call.cell, target)
+    return _Pallas(module, target)
+
+
+def refuse_or_warn(call: Call, error: Unsupported) -> None:
+    cause = f"Pallas cannot compile this stencil: {str(error).rstrip('.')}."
+    if call.backend == "pallas":
+        raise Unsupported(f'{cause} Use backend="auto" or "xla", or change the cell.') from error
+    warn(f'{cause} It runs as XLA tiles instead; pass backend="xla" to silence this warning.')
+
+
+def _map(call: Call, backend: Any, together: int, *operands: Any) -> list[Any]:
+    """Peel off the outermost batch axis, running up to `together` of its entries at once."""
+    if not call.mapped:
+        return _unbatched(call, backend, operands)
+    marks, inner = call.mapped[0], dataclasses.replace(call, mapped=call.mapped[1:])
+    rows = [x if mark else None for x, mark in zip(operands, marks, strict=True)]
+    size, *others = (call.sizes(operands)[axis] for axis in call.batch_axes)
+
+    def one(row: list[Any]) -> list[Any]:
+        xs = (x if r is None else r for x, r in zip(operands, row, strict=True))
+        return _map(inner, backend, together, *xs)
+
+    chunk = together // math.prod(others)
+    mapper = functools.partial(lax.map, one, batch_size=chunk if chunk > 1 else None)
+    return jax.vmap(one)(rows) if chunk >= max(size, 2) else mapper(rows)
+
+
+def _unbatched(call: Call, backend: Any, operands: Sequence[Any]) -> list[Any]:
+    first, last = call.fields.start, call.fields.stop
+    inputs = call.cell, list(operands[:first]), list(operands[first:last])
+    if call.given is None:
+        return list(backend.forward(*inputs))
+    take = iter(operands[last:]).__next__
+    cotangents = [take() if given else None for given in call.given]
+    gradients = backend.backward(*inputs, cotangents, call.wanted)
+    return [gradients[i] for i in call.sources]
