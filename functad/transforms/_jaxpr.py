@@ -39,7 +39,7 @@ def evaluate(jaxpr: Any, args: Sequence[Any], rule: Rule = rebind) -> list[Any]:
 
 def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
     """Every equation, those inside `jit`, `scan`, `cond` and the like included."""
-    for eqn in _compat.closed(jaxpr).jaxpr.eqns:
+    for eqn in jaxpr.eqns:
         yield eqn
         for inner in core.jaxprs_in_params(eqn.params):
             yield from equations(inner)
