@@ -20,7 +20,7 @@ def test_higher_derivatives_are_the_sigmoids(x):
     ours, theirs = jax.grad(fd.decide), jax.grad(jax.nn.sigmoid)
     for _ in range(2):
         ours, theirs = jax.grad(ours), jax.grad(theirs)
-        assert ours(x) == pytest.approx(theirs(x), abs=1e-6)
+        np.testing.assert_allclose(ours(x), theirs(x), atol=1e-6)
 
 
 def test_integers_give_floats_and_bools_are_refused():

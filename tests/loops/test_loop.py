@@ -54,7 +54,10 @@ LABEL = lambda s: s["label"]
 
 @settings(max_examples=12)
 @given(
-    st.integers(0, 20), st.none() | st.integers(1, 11), st.booleans(), st.none() | st.integers(0, 21)
+    st.integers(0, 20),
+    st.none() | st.integers(1, 11),
+    st.booleans(),
+    st.none() | st.integers(0, 21),
 )
 def test_matches_scan(steps, checkpoints, bits, limit):
     options = {"checkpoints": checkpoints, "bits": LABEL if bits else None}
