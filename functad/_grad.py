@@ -6,12 +6,17 @@ from typing import Any, ParamSpec
 
 import jax
 
+from functad._sparse_loop import loop_rule
+from functad.sparse._control import RULES
+from functad.sparse._gradient import sparse_value_and_grad
 from functad.transforms._loss import check_scalar, split_aux
 from functad.transforms._partition import Argnums, Partition
 from functad.tree._flatten import unwrap
 from functad.tree._select import Selector
 
 P = ParamSpec("P")
+
+_RULES = {**RULES, "custom_vjp_call": loop_rule}
 
 
 def value_and_grad(
@@ -21,6 +26,7 @@ def value_and_grad(
     *,
     wrt: Selector | None = None,
     frozen: Selector | None = None,
+    sparse: bool | Selector = False,
 ) -> Callable[P, tuple[Any, Any]]:
     """As `grad`, but the function returns `(value, gradient)`, or `((value, aux), gradient)`.
 
@@ -28,6 +34,20 @@ def value_and_grad(
     >>> float(value), float(gradient)
     (9.0, 6.0)
     """
+    return differentiate(f, argnums, has_aux, wrt=wrt, frozen=frozen, sparse=sparse)
+
+
+def differentiate(
+    f: Callable[P, Any],
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    *,
+    wrt: Selector | None,
+    frozen: Selector | None,
+    sparse: bool | Selector,
+    merged: bool = True,
+) -> Callable[P, tuple[Any, Any]]:
+    """`value_and_grad`. Unless `merged`, a table gets `Repeats` in place of `Rows`."""
 
     @functools.wraps(f, updated=())
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> tuple[Any, Any]:
@@ -37,7 +57,10 @@ def value_and_grad(
             value, aux = split_aux(f, f(*part.arguments(primals), **kwargs), has_aux)  # type: ignore
             return check_scalar(f, value), aux
 
-        (value, aux), cotangents = jax.value_and_grad(loss, has_aux=True)(part.primals)
+        if sparse is False or sparse is None:
+            (value, aux), cotangents = jax.value_and_grad(loss, has_aux=True)(part.primals)
+        else:
+            (value, aux), cotangents = sparse_value_and_grad(loss, part, sparse, _RULES, merged)
         return (value, unwrap(aux)) if has_aux else value, part.gradient(cotangents)
 
     return wrapped
@@ -50,6 +73,7 @@ def grad(
     *,
     wrt: Selector | None = None,
     frozen: Selector | None = None,
+    sparse: bool | Selector = False,
 ) -> Callable[P, Any]:
     """Make a function that returns the gradient of `f`, in the types of the argument it is for.
 
@@ -63,11 +87,14 @@ def grad(
         wrt: Selects the parts to differentiate; the rest gets `None`. With a tuple of `argnums`,
             a selector receives the tuple of those arguments.
         frozen: Selects parts not to differentiate.
+        sparse: Selects tables whose gradient is `Rows`, which holds only the rows that `f` looks
+            up; any other use of such a table is an error. `True` gives `Rows` for every array that
+            is only indexed along axis 0. Either way `f` is traced, as under `jit`.
 
     >>> fd.grad(lambda p: p["n"] * p["w"] ** 2)({"w": 3.0, "n": 2})
     {'w': Array(12., dtype=float32, weak_type=True), 'n': None}
     """
-    both = value_and_grad(f, argnums, has_aux, wrt=wrt, frozen=frozen)
+    both = value_and_grad(f, argnums, has_aux, wrt=wrt, frozen=frozen, sparse=sparse)
 
     @functools.wraps(f, updated=())
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> Any:

@@ -5,13 +5,18 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import keystr
 
+from functad.optim._rowwise import Table, update_by_rows
 from functad.optim._view import View, is_leaves, strong, typed_as
+from functad.sparse._rows import Rows
+from functad.sparse._table import put, take
 from functad.transforms._names import warn
 from functad.tree._flatten import flatten
-from functad.tree._leaves import describe, is_inexact, is_traced
+from functad.tree._leaves import describe, is_inexact, is_traced, is_tracer
 
 T = TypeVar("T")
 
@@ -38,7 +43,7 @@ class _Optimizer:
         view = View(treedef.gradient(x if is_inexact(x) or keep else None for x, keep in kept))
         state = view.translate(self.tx, params).init(view.pack([strong(x) for x in view.grads]))
         state = jax.tree.map(lambda x: strong(x) if type(x) in (int, float) else x, state)
-        restore = lambda x: view.gradient(x._leaves) if is_leaves(x) else x
+        restore = lambda x: view.gradient(x._leaves) if is_leaves(x) else _beside(leaves, x)
         return jax.tree.map(restore, state, is_leaf=is_leaves)
 
     def update(self, grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
@@ -46,17 +51,43 @@ class _Optimizer:
         if not view.grads:
             return grads, state
         tx = view.translate(self.tx, grads if params is None else params)
-        values = None if params is None else _read_params(view, params)
+        values = [] if params is None else _read_params(view, params)
         old, inner = self._open(tx, view, state)
         extra = {key: _keyword(key, x, view, params) for key, x in extra.items()}
-        packed = view.pack([strong(g) for g in view.grads])
-        updates, inner = tx.update(packed, inner, values and view.pack(values), **extra)
-        return view.gradient(updates._leaves), self._close(view, old, inner)
+        tables = [
+            Table.of("params" + name, g) if isinstance(g, Rows) else None
+            for name, g in zip(view.names, view.grads, strict=True)
+        ]
+        kept, structure = jax.tree.flatten(inner)
+
+        def flat(inputs: list[Any]) -> tuple[list[Any], list[Any]]:
+            first, last = len(tables), len(tables) + len(kept)
+            given = view.pack([strong(g) for g in inputs[:first]])
+            now = None if params is None else view.pack(inputs[last:])
+            updates, new = tx.update(given, structure.unflatten(inputs[first:last]), now, **extra)
+            return list(updates._leaves), structure.flatten_up_to(new)
+
+        inputs = [*view.grads, *kept, *values]
+        if any(tables):
+            owners = [*tables, *_owners(inner, tables), *tables[: len(values)]]
+            updates, new = update_by_rows(flat, inputs, owners)
+        else:
+            updates, new = flat(inputs)
+        return view.gradient(updates), self._close(view, old, structure.unflatten(new))
+
+    def by_rows(self, grads: Any, state: Any, params: Any) -> list[Any]:
+        """The arrays of `params` and `state` that `update` changes by rows."""
+        view = View(grads)
+        if not any(rows := [g if isinstance(g, Rows) else None for g in view.grads]):
+            return []
+        inner = self._open(view.translate(self.tx, params), view, state)[1]
+        arrays = [*view.read(params, "params"), *jax.tree.leaves(inner)]
+        return [x for x, own in zip(arrays, rows + _owners(inner, rows), strict=True) if own]
 
     def _open(self, tx: Any, view: View, state: Any) -> tuple[list[Any], Any]:
         """The state's parts, and the state as optax should see it."""
         if self.outline is None:
-            shapes = [jax.ShapeDtypeStruct(jnp.shape(g), jnp.result_type(g)) for g in view.grads]
+            shapes = [jax.ShapeDtypeStruct(np.shape(g), jnp.result_type(g)) for g in view.grads]
             self.outline = jax.tree.flatten(jax.eval_shape(tx.init, view.pack(shapes)), is_leaves)
         marks, outline = self.outline
         try:
@@ -78,6 +109,27 @@ class _Optimizer:
             view.write(new._leaves, old) if is_leaves(mark) else _as_weak(new, old)
             for mark, old, new in zip(marks, parts, outline.flatten_up_to(inner), strict=True)
         )
+
+
+def _owners(state: Any, tables: list[Any]) -> list[Any]:
+    """For each leaf of optax's state, the entry of `tables` for the table whose rows it has."""
+    owners = []
+    for part in jax.tree.leaves(state, is_leaves):
+        for x, table in (
+            zip(part._leaves, tables, strict=True) if is_leaves(part) else [(part, None)]
+        ):
+            for leaf in jax.tree.leaves(x):
+                owners.append(table if table and np.shape(leaf)[:1] == table.shape[:1] else None)
+    return owners
+
+
+def _beside(params: list[Any], x: Any) -> Any:
+    """Put a counter on the parameters' mesh, where the first step would move it."""
+    shardings = (p.sharding for p in params if isinstance(p, jax.Array) and not is_tracer(p))
+    sharding = next((s for s in shardings if isinstance(s, NamedSharding)), None)
+    if sharding is None or not isinstance(x, jax.Array) or is_tracer(x) or x.committed:
+        return x
+    return jax.device_put(x, NamedSharding(sharding.mesh, PartitionSpec()))
 
 
 def _as_weak(new: Any, old: Any) -> Any:
@@ -147,5 +199,13 @@ def apply_updates(params: T, updates: Any) -> T:
     for i, update in enumerate(treedef.flatten_up_to(updates, "updates")):
         if update is not None and not treedef.layout[i]:
             _check_shapes(keystr(treedef.paths[i]), leaves[i], update, "update")
-            leaves[i] = typed_as(jnp.add(leaves[i], update), leaves[i])
+            leaves[i] = typed_as(_add(leaves[i], update), leaves[i])
     return treedef.unflatten(leaves)
+
+
+def _add(x: Any, update: Any) -> jax.Array:
+    if not isinstance(update, Rows):
+        return jnp.add(x, update)
+    if x.dtype.itemsize >= 4:
+        return put(x, update.indices, update.values, add=True)
+    return put(x, update.indices, take(x, update.indices) + update.values)

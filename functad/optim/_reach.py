@@ -7,11 +7,11 @@ from typing import Any
 import jax
 from jax.interpreters import partial_eval as pe
 
-from functad._grad import value_and_grad
+from functad._grad import differentiate
 from functad.transforms._jaxpr import trace
 from functad.transforms._loss import check_scalar, split_aux
 from functad.transforms._names import function_name, warn
-from functad.tree._flatten import unwrap
+from functad.tree._flatten import flatten, unwrap
 
 
 def checked_gradient(
@@ -27,12 +27,13 @@ def checked_gradient(
             value = check_scalar(loss, value)
             return tap(value), (value, aux)
 
-        (_, (value, aux)), grads = value_and_grad(tapped, has_aux=True, **options)(*args, **kwargs)
+        (_, (value, aux)), grads = differentiate(tapped, has_aux=True, **options)(*args, **kwargs)
         return (value, unwrap(aux)) if has_aux else value, grads
 
     def gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         reached, out = (_by_jaxpr if traced else _by_rule)(lambda tap: through(tap, args, kwargs))
-        if not reached and not warned:
+        empty = lambda: any(0 in getattr(x, "shape", ()) for x in flatten((args, kwargs))[0])
+        if not reached and not warned and not empty():  # An empty batch is no fault of the loss.
             warned.append(True)
             warn(
                 f"No parameter reaches the value of {function_name(loss)}, so the gradient is "

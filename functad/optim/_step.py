@@ -60,11 +60,14 @@ def train_step(
     if donate not in (None, True, False):
         raise TypeError(f"donate is {donate!r}. Use None (the tables), True (all) or False.")
     tx = optimizer(tx)
-    gradient = checked_gradient(loss, has_aux, jit, wrt=wrt, frozen=frozen)
+    by_rows = tx.update.__self__.by_rows  # type: ignore
+    gradient = checked_gradient(
+        loss, has_aux, jit, wrt=wrt, frozen=frozen, sparse=sparse, merged=False
+    )
 
     def update(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
         updates, new_state = tx.update(grads, state, params)
-        return (apply_updates(params, updates), new_state), []
+        return (apply_updates(params, updates), new_state), by_rows(grads, state, params)
 
     def whole(params: Any, state: Any, /, *batch: Any, **kwargs: Any) -> tuple[Any, Any]:
         value, grads = gradient(params, *batch, **kwargs)
@@ -148,8 +151,10 @@ class _InPlace:
     def _split(self, args: tuple, kwargs: dict) -> tuple[list[Any], tuple]:
         leaves, treedef = flatten((args, kwargs), name=self._name)
         try:
-            mask = self._masks[treedef]
-        except (KeyError, TypeError):
+            mask = self._masks.get(treedef)
+        except TypeError:  # An unhashable leaf, which the next check names.
+            mask = None
+        if mask is None:
             treedef.check_static(self._name)
             outcome = unwrap(self._traced.eval_shape(treedef, (), [], leaves))
             mask = self._masks[treedef] = outcome.donated

@@ -1,0 +1,72 @@
+"""Keep arrays of a table's size from ever being computed."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+from jax.interpreters import partial_eval as pe
+
+from functad.transforms._jaxpr import evaluate, rebind, trace
+
+ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
+    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
+    imag integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul name ne neg nextafter
+    not one_minus_square or pow real reduce_precision rem round rsqrt select_n sign sin sinh sqrt
+    square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
+)
+
+
+def in_context(eqn: core.JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
+    """`rebind`, under the mesh and settings that the equation was made with."""
+    with eqn.ctx.manager:
+        return rebind(eqn, inputs)
+
+
+def pruned(fun: Callable[[], Any]) -> Any:
+    """`fun()`, computing only what its result needs, also outside `jit`."""
+    traced = trace(fun)
+    jaxpr = traced.jaxpr.jaxpr
+    jaxpr, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    return traced.out.unflatten(evaluate(jaxpr, traced.closure, in_context))
+
+
+def elementwise(eqn: core.JaxprEqn, inputs: Sequence[Any]) -> Any:
+    """An elementwise equation on inputs of other shapes, which broadcast together."""
+    shape = jnp.broadcast_shapes(*map(jnp.shape, inputs))
+    return rebind(eqn, [jnp.broadcast_to(x, shape) if jnp.ndim(x) else x for x in inputs])[0]
+
+
+class Broadcasts:
+    """Remembers the small array that each broadcast one repeats. `pruned` drops the large one."""
+
+    def __init__(self) -> None:
+        self._found: dict[int, tuple[Any, Any]] = {}
+
+    def small(self, x: Any) -> Any:
+        """`x` with length 1 in the axes along which it is known to repeat."""
+        return self._found[id(x)][1] if id(x) in self._found else x
+
+    def bind(self, eqn: core.JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
+        outs, name = in_context(eqn, inputs), eqn.primitive.name
+        known = any(id(x) in self._found for x in inputs)
+        if name == "broadcast_in_dim":
+            x, dims = self.small(inputs[0]), eqn.params["broadcast_dimensions"]
+            sizes = dict(zip(dims, jnp.shape(x), strict=True))
+            small = lax.broadcast_in_dim(x, [sizes.get(d, 1) for d in range(outs[0].ndim)], dims)
+        elif known and name == "transpose":
+            small = lax.transpose(self.small(inputs[0]), eqn.params["permutation"])
+        elif known and name in ELEMENTWISE and not _sharded(outs[0]):
+            small = elementwise(eqn, [self.small(x) for x in inputs])
+        else:
+            return outs
+        if jnp.shape(small) != jnp.shape(outs[0]):
+            self._found[id(outs[0])] = outs[0], small  # Holding it keeps its id its own.
+        return outs
+
+
+def _sharded(x: Any) -> bool:
+    return any(jax.typeof(x).sharding.spec)
