@@ -35,9 +35,11 @@ class _Sample:
     tolerance: float
     rounding: float
 
-    @property
-    def agrees(self) -> bool:
-        return abs(self.claimed - self.measured) <= self.tolerance
+    def agrees(self, rung: int) -> bool:
+        if self.claimed == self.measured == 0:  # A small step may just have been rounded away.
+            return rung >= 0
+        # Where rounding is larger than the tolerance, agreement is luck.
+        return abs(self.claimed - self.measured) <= self.tolerance >= self.rounding
 
 
 def check_grads(
@@ -125,7 +127,7 @@ class _Leaf:
         for rung in sorted(range(bottom, max(top, 0) + 1), key=abs):
             ladder[rung] = self._sample(direction, best * _RATIO**rung)
             for near in ladder.keys() & {rung - 1, rung + 1}:
-                doubted -= {j for j in doubted if ladder[rung][j].agrees and ladder[near][j].agrees}
+                doubted -= {j for j in doubted if all(ladder[r][j].agrees(r) for r in (rung, near))}
             if not doubted:
                 return []
         found = {j: _evidence([ladder[rung][j] for rung in sorted(ladder)]) for j in doubted}

@@ -135,7 +135,7 @@ def _blocks(run: Pass, avals: Sequence[Any], chunk_size: int | None, axis: int) 
 
 
 def _forward_pass(call: Callable[..., Any], primals: list[Any]) -> tuple[Pass, Any]:
-    """A function from tangents or `None`s to the outputs' tangents, and what `call` adds to those."""
+    """A function from tangents or `None`s to the outputs' tangents, and `call`'s aux."""
     try:
         traced = trace(call, *primals)
     except Exception:  # It needs the values, as when it branches on them. A real fault recurs.

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.interpreters import ad
 
 from functad.transforms._linear import Linear, linearize
@@ -94,11 +95,13 @@ class Pullback:
         self._check_unmapped()
         stacks = self._outputs.read(cotangents, self._linear.out_avals, "cotangents", stacked=True)
         stacks = [x if x is None else jnp.asarray(x) for x in stacks]
+        count = self._count(stacks)
 
         def row(i: Any) -> list[Any]:
-            return self._linear.pull(self._residuals, [x if x is None else x[i] for x in stacks])
+            pick = lambda x: lax.dynamic_index_in_dim(x, i, keepdims=False) if count else x.sum(0)
+            return self._linear.pull(self._residuals, [x if x is None else pick(x) for x in stacks])
 
-        return self._inputs.gradient(sweep(row, self._count(stacks), chunk_size))
+        return self._inputs.gradient(sweep(row, count, chunk_size))
 
     def _pull(self, cotangents: Sequence[Any]) -> tuple[Any, ...]:
         return self._inputs.gradient(self._linear.pull(self._residuals, cotangents))
