@@ -88,8 +88,9 @@ def _forward(loop: Loop, consts: Leaves, state: Leaves, record: bool) -> tuple[A
 
     slots = loop.checkpoints or loop.steps
     buffers = _store.allocate(loop.keep, state, slots) if record else None
-    count = jnp.int32(0) if loop.until else None
-    carry, places = (state, strays_in(state), going(state), count, buffers), None
+    live = going(state)
+    count = None if live is None else jnp.zeros_like(live, "int32")
+    carry, places = (state, strays_in(state), live, count, buffers), None
     if record and loop.checkpoints:
 
         def segment(outer: Any, slot: Any) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 from jax.extend import core
 
 from functad import _compat
-from functad.kernels._primitive import stencil_p
+from functad.kernels._primitive import mapped_stencil_p, stencil_p
 from functad.transforms._jaxpr import evaluate, source_line
 
 
@@ -48,7 +48,7 @@ _LOCAL = _words("""
     reduce_precision regularized_incomplete_beta rem round rsqrt select_n shift_left
     shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh
     xor zeta bitcast_convert_type broadcast_in_dim transpose squeeze slice dynamic_slice
-    dynamic_update_slice concatenate split stack unstack tile device_put optimization_barrier
+    concatenate split stack unstack tile device_put optimization_barrier
     sharding_constraint reshard
 """)
 _REDUCTIONS = _words("""
@@ -125,7 +125,7 @@ class Walker:
             return opaque
         if name in _LOCAL | _REDUCTIONS | _RUNNING:
             return Reach()
-        rule = _stencil if eqn.primitive is stencil_p else _RULES.get(name)
+        rule = _RULES.get(name)
         return (
             rule and rule(eqn, [dims[0] if dims else None for dims in ins], outs[0][0])
         ) or opaque
@@ -182,9 +182,11 @@ def _window(cells: int, periodic: bool = False) -> Reach:
 
 
 def _stencil(eqn: core.JaxprEqn, dims: Dims, out: int) -> Reach | None:
-    cell = eqn.params["cell"]
-    if set(dims[: cell.num_shared]) <= {None} and out < cell.ndim:
-        return _window(cell.radius[out], cell.boundary == "wrap")
+    cell, axis = eqn.params["cell"], out - len(eqn.params.get("mapped", ()))
+    if axis < 0:  # An axis of `vmap`.
+        return Reach()
+    if set(dims[: cell.num_shared]) <= {None} and axis < cell.ndim:
+        return _window(cell.radius[axis], cell.boundary == "wrap")
     return None
 
 
@@ -211,15 +213,26 @@ def _reshape(eqn: core.JaxprEqn, dims: Dims, out: int) -> Reach | None:
 
 
 def _gather(eqn: core.JaxprEqn, dims: Dims, out: int) -> Reach | None:
-    return None if dims[0] in eqn.params["dimension_numbers"].start_index_map else Reach()
+    if dims[0] is None or dims[0] in eqn.params["dimension_numbers"].operand_batching_dims:
+        return Reach()  # A table looked up by each cell, or a pick among each cell's channels.
+    whole = eqn.params["slice_sizes"][dims[0]] == eqn.invars[0].aval.shape[dims[0]]  # type: ignore
+    return (
+        Reach()
+        if whole and dims[0] not in eqn.params["dimension_numbers"].start_index_map
+        else None
+    )
 
 
 def _scatter(eqn: core.JaxprEqn, dims: Dims, out: int) -> Reach | None:
-    return None if out in eqn.params["dimension_numbers"].scatter_dims_to_operand_dims else Reach()
+    indexed = out in eqn.params["dimension_numbers"].scatter_dims_to_operand_dims
+    return None if indexed or dims[2] is None else Reach()
 
 
 _RULES: dict[str, Callable[[core.JaxprEqn, Dims, int], Reach | None]] = {
+    stencil_p.name: _stencil,
+    mapped_stencil_p.name: _stencil,
     "conv_general_dilated": _conv,
+    "dynamic_update_slice": lambda eqn, dims, out: None if dims[1] is None else Reach(),
     "reshape": _reshape,
     "gather": _gather,
     "pad": lambda eqn, _, out: None if any(eqn.params["padding_config"][out]) else Reach(),

@@ -92,9 +92,9 @@ def _plan(call: Call, options: Options, inputs: Sequence[Any], wanted: tuple[boo
     if axes := probe(call, inputs, best.axes, kinds, wanted, moving):
         return dataclasses.replace(best, axes=axes)
     raise ValueError(
-        f"With halo={options.halo}, tiles of {call.name} disagree with an uncut test volume. Either "
-        f"the halo is too small for {found.opaque} and what follows it: give a larger one. Or the "
-        "function is not local: it reduces over the grid, uses a cell's position or the grid's "
+        f"With halo={options.halo}, tiles of {call.name} disagree with an uncut test volume. "
+        f"Either the halo is too small for {found.opaque} and what follows it: give a larger one. "
+        "Or the function is not local: it reduces over the grid, uses a cell's position or the grid's "
         "size, has strides, or mixes periodic and other boundaries on one axis."
     )
 

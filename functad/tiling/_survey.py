@@ -1,4 +1,4 @@
-"""Find a call's grid, and how far its function reaches along each axis; refuse what is not local."""
+"""Find a call's grid and how far its function reaches on each axis; refuse what is not local."""
 
 import dataclasses
 import itertools
@@ -62,9 +62,9 @@ def _survey(call: Call, rank: int, tile: tuple[int, ...] | None) -> Survey:
             raise ValueError(f"{call.name} is not local along axis {axis}: {reach.fault}.")
         if len(reach.periodic) > 1:
             raise ValueError(
-                f'{call.name} mixes boundary="wrap" with another boundary along axis {axis}, and no '
-                "tile can serve both. Use one kind, split it into two tiled functions, or give a "
-                "tile that spans that axis."
+                f'{call.name} mixes boundary="wrap" with another boundary along axis {axis}, and '
+                "no tile can serve both. Use one kind, split it into two tiled functions, or give "
+                "a tile that spans that axis."
             )
         return reach
 

@@ -104,6 +104,7 @@ def hidden_from_values(w, x):
         (lambda w, x: x - x[0, 0], 3, "not local"),
         (lambda w, x: x[::-1], 3, "not local"),
         (lambda w, x: x.at[9].set(0), 3, "not local"),
+        (lambda w, x: lax.dynamic_update_slice(x, jnp.zeros((1, 1)), (2, 2)), None, "worked out"),
         (lambda w, x: x * jnp.ones_like(x).sum(), None, "not local"),
         (lambda w, x: x - jnp.pad(x, 1).mean(), 1, "not local"),
         (lambda w, x: jnp.fft.fft(x).real, 3, "not local"),

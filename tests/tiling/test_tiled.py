@@ -204,8 +204,12 @@ def test_the_next_tile_is_read_during_the_computation():
                 read.set()
             return self.array[box]
 
+    def compute():
+        computing.set()
+        overlapped.append(read.wait(20))
+
     def f(_, x):
-        jax.debug.callback(lambda: (computing.set(), overlapped.append(read.wait(20))) and None)
+        jax.debug.callback(compute)
         return x
 
     fd.tiled(f, tile=(4,))(None, Slow(noise(8)))
