@@ -16,14 +16,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from functad.kernels._cell import Cell
 from functad.kernels.pallas import _plan, _scalarize
 from functad.kernels.pallas._body import Kernel, Target, check_size, run
 from functad.kernels.pallas._forward import named
-from functad.kernels.pallas._graph import Node, needed, too_large
-from functad.kernels.pallas._sites import Halo, Offset, Sites, shifted
+from functad.kernels.pallas._graph import Node, needed, too_large, widened
+from functad.kernels.pallas._sites import Cut, Halo, Offset, Sites, Slab, shifted
 
 _MAX_SUMS = 1_024
 _MAX_OPERATIONS = 30_000
@@ -81,13 +80,18 @@ def _backward(
 
     arrays = named("shared", shared) | named("field", fields) | named("cotangent", cotangents)
     order, totals = [], []
+    places: Cut = {}
     for some_sums, stored in groups:
-        outs, total = run(_own_cell(cell, grid, some_sums, stored, target), arrays, target)
-        arrays |= {("cut", cut.index(node)): x for node, x in zip(stored, outs, strict=True)}
+        packs = _plan.pack(stored, grid)
+        outs, total = run(_own_cell(cell, grid, some_sums, packs, target), arrays, target)
+        for pack, x in zip(packs, outs, strict=True):
+            name = ("cut", len(places))
+            arrays[name] = x
+            places |= {node: (name, i, len(pack)) for i, node in enumerate(pack)}
         order, totals = order + some_sums, [*totals, total]
     if sent:
         own = sums if together else []
-        outs, total = _field_gradients(cell, grid, sent, cut, own, arrays, target)
+        outs, total = _field_gradients(cell, grid, sent, places, own, arrays, target)
         order, totals = order + own, [*totals, total]
         for i, x in zip(sent, outs, strict=True):
             grads[i] = x
@@ -111,48 +115,47 @@ def _by_offset(cell: Cell, cotangent: np.ndarray) -> list[dict[Offset, Node]]:
 
 
 def _own_cell(
-    cell: Cell, grid: Offset, sums: list[Node], stored: list[Node], target: Target
+    cell: Cell, grid: Offset, sums: list[Node], packs: list[list[Node]], target: Target
 ) -> Kernel:
-    """The kernel that adds up `sums` and writes a volume for each of `stored`."""
+    """The kernel that adds up `sums` and writes an array for each of `packs`."""
 
-    def build(tile: Offset, steps: int) -> Sites:
-        sites = Sites(cell, grid, tile, steps)
-        placed = sites.place(dict.fromkeys(sites.tile, sums + stored))
-        for node in stored:
-            sites.output((), node.dtype, lambda _, site, node=node: placed[node, site])
+    def fill(sites: Sites) -> None:
+        roots = [*sums, *itertools.chain(*packs)]
+        placed = sites.place(dict.fromkeys(sites.tile, roots), {})
+        for pack in packs:
+            value = lambda channel, site, pack=pack: placed[pack[channel], site]
+            sites.output((len(pack),), pack[0].dtype, value)
         for node in sums:
             sites.total(node, placed)
-        return sites
 
-    return _plan.tiled(build, grid, len(sums), target, "own").kernel
+    return _plan.tiled(cell, grid, target, fill, len(sums), "own")
 
 
 def _field_gradients(
     cell: Cell,
     grid: Offset,
     sent: Sent,
-    cut: list[Node],
+    cut: Cut,
     sums: list[Node],
     arrays: dict[Any, Any],
     target: Target,
 ) -> tuple[list[Any], Any]:
     # "edge" and "reflect" fold what is sent outside the grid back in. For a sparse window the
     # threads take those few terms along. For a dense one they would be most of the work, so a small
-    # kernel gathers at the places outside, and its result is added to the borders.
+    # kernel gathers at the places outside, and the threads at the borders add its result.
     offsets = {offset for x in sent.values() for to in x for offset in to}
     senders = sum(len(_senders(cell, grid, offset, True)) for offset in offsets)
     folds = cell.boundary in ("edge", "reflect")
     inline = folds and senders <= 2 * len(offsets)
-
-    def build(tile: Offset, steps: int) -> Sites:
-        return _gather(Sites(cell, grid, tile, steps), sent, cut, sums, inline)
-
-    outs, total = run(_plan.tiled(build, grid, len(sums), target, "gather").kernel, arrays, target)
+    slabs: list[Slab] = []
     if folds and not inline:
-        halo = Halo(cell, grid)
-        outside, _ = run(_gather(halo, sent, cut, [], False).kernel, arrays, target)
-        outs = [_fold(cell, x, y, halo.boxes) for x, y in zip(outs, outside, strict=True)]
-    return outs, total
+        _gather(halo := Halo(cell, grid), sent, cut, [], False, [])
+        for i, outside in zip(sent, run(halo.kernel, arrays, target)[0], strict=True):
+            borders = _fold(cell, grid, outside, halo.boxes)
+            slabs = [slab for slab, _ in borders]
+            arrays = arrays | {("border", i, k): x for k, (_, x) in enumerate(borders)}
+    fill = lambda sites: _gather(sites, sent, cut, sums, inline, slabs)
+    return run(_plan.tiled(cell, grid, target, fill, len(sums), "gather"), arrays, target)
 
 
 def _senders(cell: Cell, grid: Offset, offset: Offset, fold: bool) -> list[Offset]:
@@ -168,7 +171,9 @@ def _senders(cell: Cell, grid: Offset, offset: Offset, fold: bool) -> list[Offse
     return list(itertools.product(*map(along, grid, offset)))
 
 
-def _gather(sites: Sites, sent: Sent, cut: list[Node], sums: list[Node], fold: bool) -> Sites:
+def _gather(
+    sites: Sites, sent: Sent, cut: Cut, sums: list[Node], fold: bool, slabs: list[Slab]
+) -> None:
     cell = sites.cell
 
     def arrives(site: Offset, sender: Offset, offset: Offset) -> Node:
@@ -180,52 +185,59 @@ def _gather(sites: Sites, sent: Sent, cut: list[Node], sums: list[Node], fold: b
                 holds &= sites.coordinate(axis, s + d + o, cell.boundary).eq(sites.origin[axis] + s)
         return holds
 
-    def terms(to: dict[Offset, Node]) -> list[tuple[Node, Offset, Offset]]:
-        return [(n, d, o) for o, n in to.items() for d in _senders(cell, sites.grid, o, fold)]
-
-    jobs = collections.defaultdict(list, {site: list(sums) for site in sites.tile})
-    for to, site in itertools.product((to for x in sent.values() for to in x), sites.tile):
-        for node, sender, _ in terms(to):
+    # One column of senders along the tile at a time: its loads are used up before the next begins.
+    columns = collections.defaultdict(list)
+    for i, channels in sent.items():
+        for channel, to in enumerate(channels):
+            for offset, site in itertools.product(to, sites.tile):
+                for sender in _senders(cell, sites.grid, offset, fold):
+                    term = (i, channel, site), to[offset], sender, offset
+                    columns[shifted(site, sender)[1:]].append(term)
+    totals: dict[Any, Node] = {}
+    for _, terms in sorted(columns.items(), key=lambda column: column[0][::-1]):
+        jobs = collections.defaultdict(list)
+        for (_, _, site), node, sender, _ in terms:
             jobs[shifted(site, sender)].append(node)
-    placed = sites.place(jobs, cut)
+        placed = sites.place(jobs, cut)
+        for key, node, sender, offset in terms:
+            term = placed[node, shifted(key[2], sender)]
+            total = totals.get(key, term.like(0))
+            totals[key] = arrives(key[2], sender, offset).select(total + term, total)
 
     for i, channels in sent.items():
-        aval = cell.jaxpr.in_avals[i]
-
-        def value(channel: int, site: Offset, channels: Any = channels, aval: Any = aval) -> Node:
-            total = sites.graph.const(0, aval.dtype)
-            for node, sender, offset in terms(channels[channel]):
-                term = placed[node, shifted(site, sender)]
-                total = arrives(site, sender, offset).select(total + term, total)
-            return total
-
-        sites.output(aval.shape[cell.ndim :], aval.dtype, value)
+        aval, width = cell.jaxpr.in_avals[i], len(channels)
+        wide = widened(aval.dtype)
+        for channel, site in itertools.product(range(width), sites.tile):
+            total = totals.get((i, channel, site), sites.graph.const(0, aval.dtype)).astype(wide)
+            for k, slab in enumerate(slabs):
+                total += sites.border(("border", i, k), wide, slab, site, channel, width)
+            totals[i, channel, site] = total
+        sites.output(aval.shape[cell.ndim :], aval.dtype, lambda *at, i=i: totals[i, *at])
+    placed = sites.place(dict.fromkeys(sites.tile, sums), {})
     for node in sums:
         sites.total(node, placed)
-    return sites
 
 
-def _fold(cell: Cell, gradient: Any, outside: Any, boxes: dict[int, Offset]) -> Any:
-    """Add what was sent outside the grid to the places that it stands for."""
+def _fold(cell: Cell, grid: Offset, outside: Any, boxes: dict[int, Offset]) -> list[tuple[Slab, Any]]:
+    """What was sent outside the grid, as arrays to add to slabs of it."""
 
-    def add(x: Any, low: Any, high: Any, axis: int) -> Any:
-        n, r = x.shape[axis], cell.radius[axis]
+    def turn_in(low: Any, high: Any, axis: int) -> list[tuple[Slab, Any]]:
+        n, r = grid[axis], cell.radius[axis]
         if cell.boundary == "edge":
-            parts = [(0, low.sum(axis, keepdims=True)), (n - 1, high.sum(axis, keepdims=True))]
-        else:
-            parts = [(1, jnp.flip(low, axis)), (n - 1 - r, jnp.flip(high, axis))]
-        for start, part in parts:  # Slices, since `.at[].add` may become atomics.
-            part += lax.slice_in_dim(x, start, start + part.shape[axis], axis=axis)
-            x = lax.dynamic_update_slice_in_dim(x, part.astype(x.dtype), start, axis)
-        return x
+            low, high = (x.sum(axis, keepdims=True) for x in (low, high))
+            return [((axis, 0, 1), low), ((axis, n - 1, 1), high)]
+        return [((axis, 1, r), jnp.flip(low, axis)), ((axis, n - 1 - r, r), jnp.flip(high, axis))]
 
+    borders = []
     ends = list(itertools.accumulate(map(math.prod, boxes.values())))
     for (axis, shape), box in zip(boxes.items(), jnp.split(outside, ends[:-1]), strict=True):
         box = box.reshape(*shape, *outside.shape[1:])
         for later in (a for a in boxes if a > axis):
             r = cell.radius[later]
-            low, middle, high = jnp.split(box, [r, box.shape[later] - r], later)
-            box = add(middle, low, high, later)
+            low, box, high = jnp.split(box, [r, r + grid[later]], later)
+            for (_, start, size), part in turn_in(low, high, later):
+                margin = (start, grid[later] - start - size)
+                box += jnp.pad(part, [margin if a == later else (0, 0) for a in range(box.ndim)])
         low, high = jnp.split(box, 2, axis)
-        gradient = add(gradient, low, high, axis)
-    return gradient
+        borders += turn_in(low, high, axis)
+    return borders

@@ -19,10 +19,13 @@ from jax import lax
 from functad.kernels._cell import Unsupported
 from functad.kernels.pallas._graph import BOOL, COMPARISONS, INT, Node, is_float, needed, widened
 
-LANES = 128  # Threads in a block.
-MAX_ELEMENTS = 2**31 - 2**16  # Offsets are 32-bit, and the last block may run past the end.
+LANES = 128  # Threads in the smallest block.
+MAX_ELEMENTS = 2**31 - 2**20  # Offsets are 32-bit, and the last block may run past the end.
 _MAX_HOISTED = 128  # More shared values than this are loaded where used, to spare registers.
+_READS = ("load", "shared")
 _LAX_NAMES = {op: f"bitwise_{op}" for op in ("and", "or", "xor", "not")}
+
+Body = Callable[..., None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,11 +34,15 @@ class Target(abc.ABC):
 
     tile_from: int = 2**20
 
-    sums_per_block: ClassVar[int] = 1
+    sum_span: ClassVar[int] = LANES  # How many threads' sums `store_sums` adds together.
+
+    def lanes(self, registers: int) -> int:
+        """The threads in a block, if each should keep to this many registers."""
+        return LANES
 
     @abc.abstractmethod
-    def launch(self, body: Callable[..., None], blocks: int, outs: list[Any], *args: Any) -> Any:
-        """Run `body(block, lane, *refs)` on `blocks` blocks, with flat inputs and outputs."""
+    def launch(self, body: Body, blocks: int, lanes: int, outs: list[Any], *args: Any) -> Any:
+        """Run `body(block, lane, *refs)` on every thread. All arrays are flat."""
 
     @abc.abstractmethod
     def load(self, ref: Any, index: Any) -> Any: ...
@@ -44,8 +51,8 @@ class Target(abc.ABC):
     def store(self, ref: Any, index: Any, value: Any, mask: Any) -> None: ...
 
     @abc.abstractmethod
-    def store_sum(self, ref: Any, block: Any, lane: Any, column: int, width: int, x: Any) -> None:
-        """Add `x` over the block, into its `sums_per_block` rows of a table `width` wide."""
+    def store_sums(self, ref: Any, block: Any, lane: Any, lanes: int, sums: list[Any]) -> None:
+        """Add each over `sum_span` threads, and store the totals as one row of a table."""
 
     def apply(self, op: str, *args: Any) -> Any:
         return getattr(lax, _LAX_NAMES.get(op, op))(*args)
@@ -63,6 +70,7 @@ class Kernel:
 
     threads: int
     steps: int
+    lanes: int
     outputs: list[jax.ShapeDtypeStruct] = dataclasses.field(default_factory=list)
     # Which output, where in it, the value, and whether to store it.
     stores: list[tuple[int, Node, Node, Node]] = dataclasses.field(default_factory=list)
@@ -123,11 +131,12 @@ def run(kernel: Kernel, arrays: dict[Any, Any], target: Target) -> tuple[list[An
     target.check(nodes)
     names = [n.key if n.op == "load" else (n.op, n.key[0]) for n in nodes if n.op in _READS]
     names = list(dict.fromkeys(names))
-    blocks = -(-kernel.threads // (LANES * kernel.steps))
+    blocks = -(-kernel.threads // (kernel.lanes * kernel.steps))
     types = list(kernel.outputs)
     if sums:
         total = max((s.dtype for s in sums), key=lambda dtype: dtype.itemsize)
-        types.append(jax.ShapeDtypeStruct((blocks * target.sums_per_block, len(sums)), total))
+        rows = blocks * kernel.lanes // target.sum_span
+        types.append(jax.ShapeDtypeStruct((rows, len(sums)), total))
     for x in (*types, *(arrays[name] for name in names)):
         check_size(x.shape)
     hoisted = [node for node in nodes if node.uniform]
@@ -149,7 +158,7 @@ def run(kernel: Kernel, arrays: dict[Any, Any], target: Target) -> tuple[list[An
         outer = evaluate(hoisted, {})
 
         def step(i: Any, carry: list[Any]) -> list[Any]:
-            thread = (block * np.int32(kernel.steps) + i) * np.int32(LANES) + lane
+            thread = (block * np.int32(kernel.steps) + i) * np.int32(kernel.lanes) + lane
             env = evaluate(nodes, {**outer, **dict(zip(sums, carry, strict=True)), "thread": thread})
             for out, *operands in kernel.stores:
                 index, value, mask = (spread(env[node]) for node in operands)
@@ -163,15 +172,12 @@ def run(kernel: Kernel, arrays: dict[Any, Any], target: Target) -> tuple[list[An
             carry = step(np.int32(0), carry)
         else:
             carry = lax.fori_loop(np.int32(0), np.int32(kernel.steps), step, carry)
-        for column, x in enumerate(carry):
-            x = target.convert(x, out_refs[-1].dtype)
-            target.store_sum(out_refs[-1], block, lane, column, len(sums), x)
+        if carry:
+            carry = [target.convert(x, out_refs[-1].dtype) for x in carry]
+            target.store_sums(out_refs[-1], block, lane, kernel.lanes, carry)
 
     flat = [jax.ShapeDtypeStruct((t.size,), _stored(t.dtype)) for t in types]
-    inputs = [jnp.ravel(arrays[name]) for name in names]
-    outs = target.launch(stencil, blocks, flat, *(x.astype(_stored(x.dtype)) for x in inputs))
+    inputs = [jnp.ravel(arrays[name]).astype(_stored(arrays[name].dtype)) for name in names]
+    outs = target.launch(stencil, blocks, kernel.lanes, flat, *inputs)
     outs = [x.reshape(t.shape).astype(t.dtype) for x, t in zip(outs, types, strict=True)]
     return (outs[:-1], outs[-1].sum(0)) if sums else (outs, None)
-
-
-_READS = ("load", "shared")

@@ -11,7 +11,7 @@ from functad.kernels._cell import Cell
 from functad.kernels.pallas import _plan, _scalarize
 from functad.kernels.pallas._body import Target, check_size, run
 from functad.kernels.pallas._graph import needed, too_large
-from functad.kernels.pallas._sites import Offset, Sites
+from functad.kernels.pallas._sites import Sites
 
 _MAX_OPERATIONS = 6_000
 
@@ -40,18 +40,16 @@ def forward(cell: Cell, shared: Sequence[Any], fields: Sequence[Any], *, target:
     check_size(grid)
     outs = {i: out for i, out in enumerate(_values(cell)) if out.size and all(grid)}
 
-    def build(tile: Offset, steps: int) -> Sites:
-        sites = Sites(cell, grid, tile, steps)
+    def fill(sites: Sites) -> None:
         roots = [node for out in outs.values() for node in out.flat]
-        placed = sites.place(dict.fromkeys(sites.tile, roots))
+        placed = sites.place(dict.fromkeys(sites.tile, roots), {})
         for i, out in outs.items():
             value = lambda channel, site, out=out: placed[out.flat[channel], site]
             sites.output(out.shape, cell.out_avals[i].dtype, value)
-        return sites
 
     found = {}
     if outs:
-        kernel = _plan.tiled(build, grid, 0, target, "forward").kernel
+        kernel = _plan.tiled(cell, grid, target, fill, 0, "forward")
         results, _ = run(kernel, named("shared", shared) | named("field", fields), target)
         found = dict(zip(outs, results, strict=True))
     return [

@@ -1,7 +1,6 @@
 """Running kernels in Pallas's interpreter, on any device."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,16 +8,16 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from functad.kernels.pallas._body import LANES, Target
+from functad.kernels.pallas._body import Body, Target
 
 
 @dataclasses.dataclass(frozen=True)
 class Interpreter(Target):
     """All blocks advance at once, as the rows of one array: they do not depend on each other."""
 
-    def launch(self, body: Callable[..., None], blocks: int, outs: list[Any], *args: Any) -> Any:
+    def launch(self, body: Body, blocks: int, lanes: int, outs: list[Any], *args: Any) -> Any:
         def stencil(*refs: Any) -> None:
-            block, lane = (lax.broadcasted_iota(np.int32, (blocks, LANES), a) for a in (0, 1))
+            block, lane = (lax.broadcasted_iota(np.int32, (blocks, lanes), a) for a in (0, 1))
             body(block, lane, *refs)
 
         return pl.pallas_call(stencil, outs, interpret=True)(*args)
@@ -33,5 +32,6 @@ class Interpreter(Target):
         index = jnp.where(mask, index, ref.shape[0])
         ref[...] = ref[...].at[index].set(value, mode="drop")
 
-    def store_sum(self, ref: Any, block: Any, lane: Any, column: int, width: int, x: Any) -> None:
-        self.store(ref, block[:, 0] * width + column, x.sum(1), True)
+    def store_sums(self, ref: Any, block: Any, lane: Any, lanes: int, sums: list[Any]) -> None:
+        table = jnp.stack(sums, 1).sum(2)
+        self.store(ref, jnp.arange(table.size, dtype=np.int32), table.ravel(), True)

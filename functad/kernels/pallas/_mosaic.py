@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu, llvm, math, memref
 
-from functad.kernels.pallas._body import LANES, Target
+from functad.kernels.pallas._body import LANES, Body, Target
 from functad.kernels.pallas._elementwise import LIBRARY
 from functad.kernels.pallas._graph import INT, is_float
 
@@ -75,9 +75,14 @@ _DIRECT: dict[str, Callable[..., Any]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Mosaic(Target):
-    sums_per_block: ClassVar[int] = LANES // _WARP
+    sum_span: ClassVar[int] = _WARP
 
-    def launch(self, body: Callable[..., None], blocks: int, outs: list[Any], *args: Any) -> Any:
+    def lanes(self, registers: int) -> int:
+        # Mosaic GPU lets one block have all of a core's registers, and the assembler then takes up
+        # to 255 a thread, which leaves few threads running. A larger block is the way to cap them.
+        return max(2**16 // registers // LANES, 1) * LANES if registers < 255 else LANES
+
+    def launch(self, body: Body, blocks: int, lanes: int, outs: list[Any], *args: Any) -> Any:
         def stencil(*refs: Any) -> None:
             thread = lambda: gpu.thread_id(gpu.Dimension.x)
             lane = _inline(lambda: arith.index_cast(ir.IntegerType.get_signless(32), thread()), INT)
@@ -88,6 +93,8 @@ class Mosaic(Target):
             out_type=[jax.core.ShapedArray(out.shape, out.dtype) for out in outs],
             grid=(blocks,),
             grid_names=("block",),
+            num_threads=lanes // LANES,
+            thread_name="group",
             compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
         )(*args)
 
@@ -101,7 +108,7 @@ class Mosaic(Target):
 
         _inline(store, None, index, value, mask, ref=ref)
 
-    def store_sum(self, ref: Any, block: Any, lane: Any, column: int, width: int, x: Any) -> None:
+    def store_sums(self, ref: Any, block: Any, lane: Any, lanes: int, sums: list[Any]) -> None:
         def warp_sum(x: Any) -> Any:
             constant = lambda n: arith.constant(ir.IntegerType.get_signless(32), n)
             for distance in (16, 8, 4, 2, 1):
@@ -109,10 +116,11 @@ class Mosaic(Target):
                 x = arith.addf(x, other[0])
             return x
 
-        row = block * np.int32(self.sums_per_block) + lax.div(lane, np.int32(_WARP))
+        row = block * np.int32(lanes // _WARP) + lax.div(lane, np.int32(_WARP))
         first = lax.eq(lane & np.int32(_WARP - 1), np.int32(0))
-        index = row * np.int32(width) + np.int32(column)
-        self.store(ref, index, _inline(warp_sum, x.dtype, x), first)
+        for column, x in enumerate(sums):
+            index = row * np.int32(len(sums)) + np.int32(column)
+            self.store(ref, index, _inline(warp_sum, x.dtype, x), first)
 
     def apply(self, op: str, *args: Any) -> Any:
         dtype = args[0].dtype

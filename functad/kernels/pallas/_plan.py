@@ -4,7 +4,8 @@ import collections
 import math
 from collections.abc import Callable, Sequence
 
-from functad.kernels.pallas._body import LANES, Target
+from functad.kernels._cell import Cell
+from functad.kernels.pallas._body import MAX_ELEMENTS, Kernel, Target
 from functad.kernels.pallas._elementwise import LIBRARY
 from functad.kernels.pallas._graph import Node, is_float, needed
 from functad.kernels.pallas._sites import Offset, Sites
@@ -12,7 +13,7 @@ from functad.kernels.pallas._sites import Offset, Sites
 MAX_SUMS = 64  # Running sums that a thread keeps in registers.
 _STORE_COST = 120  # Writing a value and reading it back takes as long as this many operations.
 _TILE_NODES = 3_000  # A larger kernel gets a smaller tile.
-_BLOCKS = 4096  # Enough blocks to fill any GPU several times over.
+_THREADS = 2**18  # Enough to fill any GPU several times over.
 TUNE: dict = {}
 
 
@@ -92,21 +93,32 @@ def group(sums: Sequence[Node], cut: Sequence[Node]) -> list[tuple[list[Node], l
     return groups
 
 
+def pack(stored: Sequence[Node], grid: Offset) -> list[list[Node]]:
+    """Stored values as the channels of a few arrays, so that one load brings several."""
+    width = min(TUNE.get("pack", 4), MAX_ELEMENTS // math.prod(grid))
+    by_type = collections.defaultdict(list)
+    for node in stored:
+        by_type[node.dtype].append(node)
+    return [same[i : i + width] for same in by_type.values() for i in range(0, len(same), width)]
+
+
 def tiled(
-    build: Callable[[Offset, int], Sites], grid: Offset, num_sums: int, target: Target, kind: str
-) -> Sites:
-    """Call `build(tile, steps)` with the largest tile that pays."""
+    cell: Cell, grid: Offset, target: Target, fill: Callable[[Sites], None], num_sums: int, kind: str
+) -> Kernel:
+    """The kernel that `fill` makes, with the largest tile that pays."""
 
-    def attempt(tile: Offset) -> Sites:
+    def attempt(tile: Offset, registers: int) -> Kernel:
+        lanes = target.lanes(registers)
         # More steps leave fewer partial sums to add and to store.
-        blocks = math.prod(grid) // (math.prod(tile) * LANES)
-        steps = max(min(blocks // TUNE.get("blocks", _BLOCKS), 64), min(num_sums // 4, 16), 1) if num_sums else TUNE.get(kind + "_steps", 1)
-        return build(tile, steps)
+        steps = min(math.prod(grid) // (math.prod(tile) * TUNE.get("threads", _THREADS)), 64)
+        steps = max(steps, min(num_sums // 4, 16), 1) if num_sums else TUNE.get(kind + "_steps", 1)
+        fill(sites := Sites(cell, grid, tile, steps, lanes))
+        return sites.kernel
 
-    sites = attempt((1,) * len(grid))
+    kernel = attempt((1,) * len(grid), 255)
     if math.prod(grid) < target.tile_from or len(grid) == 1:
-        return sites
+        return kernel
     if kind in TUNE:
-        return attempt(TUNE[kind])
-    cells = min(_TILE_NODES // len(sites.kernel.nodes), 4, grid[0])
-    return attempt((cells, *(1,) * (len(grid) - 1))) if cells > 1 else sites
+        return attempt(*TUNE[kind])
+    cells = min(_TILE_NODES // len(kernel.nodes), 4, grid[0])
+    return attempt((cells, *(1,) * (len(grid) - 1)), 255 if num_sums > 16 else 128) if cells > 1 else kernel

@@ -18,6 +18,8 @@ from functad.kernels.pallas._body import LANES, Kernel
 from functad.kernels.pallas._graph import BOOL, INT, Graph, Node, copy, widened
 
 Offset = tuple[int, ...]
+Slab = tuple[int, int, int]  # An axis, a start and a size.
+Cut = dict[Node, tuple[Any, int, int]]  # Stored values: the array, the channel, and of how many.
 
 
 def shifted(a: Offset, b: Offset) -> Offset:
@@ -36,19 +38,19 @@ def _unravel(number: Node, shape: Sequence[int]) -> list[Node]:
 class Sites:
     """Builds a kernel whose threads each have a `tile` of cells, for each of `steps` steps."""
 
-    def __init__(self, cell: Cell, grid: Offset, tile: Offset, steps: int = 1) -> None:
+    def __init__(self, cell: Cell, grid: Offset, tile: Offset, steps: int, lanes: int) -> None:
         counts = [-(-n // t) for n, t in zip(grid, tile, strict=True)]
-        self._start(cell, grid, math.prod(counts), steps)
+        self._start(cell, grid, math.prod(counts), steps, lanes)
         self.tile: list[Offset] = list(np.ndindex(tile))
         self.origin = [i * t for i, t in zip(_unravel(self.number, counts), tile, strict=True)]
         self.bounds = [(0, (count - 1) * t) for count, t in zip(counts, tile, strict=True)]
 
-    def _start(self, cell: Cell, grid: Offset, threads: int, steps: int) -> None:
+    def _start(self, cell: Cell, grid: Offset, threads: int, steps: int, lanes: int) -> None:
         self.cell, self.grid, self.graph = cell, grid, Graph()
-        self.kernel = Kernel(threads, min(steps, -(-threads // LANES)))
+        self.kernel = Kernel(threads, min(steps, -(-threads // lanes)), lanes)
         self.true = self.graph.const(True, BOOL)
         thread = self.graph.node("thread", INT)
-        self.live = thread < threads if threads % (LANES * self.kernel.steps) else self.true
+        self.live = thread < threads if threads % (lanes * self.kernel.steps) else self.true
         # The `max` tells the compiler the sign, which makes the divisions cheaper.
         self.number = thread.apply("min", threads - 1).apply("max", 0)
         self.address = functools.cache(self._address)
@@ -87,15 +89,25 @@ class Sites:
     def load(self, name: Any, dtype: Any, offset: Offset, channel: int = 0, width: int = 1) -> Node:
         return self.graph.node("load", dtype, name, (self.address(offset) * width + channel,))
 
-    def place(
-        self, jobs: dict[Offset, list[Node]], cut: Sequence[Node] = ()
-    ) -> dict[tuple[Node, Offset], Node]:
+    def border(self, name: Any, dtype: Any, slab: Slab, offset: Offset, at: int, width: int) -> Node:
+        """Channel `at` of an array that covers only a slab of the grid, and 0 outside it."""
+        axis, start, size = slab
+        index, within = self.graph.const(0), self.true
+        for a, (d, n) in enumerate(zip(offset, self.grid, strict=True)):
+            i = self.coordinate(a, d, "edge")
+            if a == axis:
+                i, within, n = i - start, (i >= start) & (i < start + size), size
+                i = i.apply("min", size - 1).apply("max", 0) if size > 1 else i.like(0)
+            index = index * n + i
+        return within.select(self.graph.node("load", dtype, name, (index * width + at,)), 0)
+
+    def place(self, jobs: dict[Offset, list[Node]], cut: Cut) -> dict[tuple[Node, Offset], Node]:
         """The cell's nodes `jobs[offset]` for the cell at each offset. `cut` is read back."""
-        stored = {node: i for i, node in enumerate(cut)}
 
         def read(node: Node, site: Offset) -> Node:
-            if node in stored:
-                return self.load(("cut", stored[node]), node.dtype, site)
+            if node in cut:
+                name, channel, width = cut[node]
+                return self.load(name, node.dtype, site, channel, width)
             number, offset, channel = node.key
             if node.op == "cotangent":
                 width = self.cell.out_avals[number].size
@@ -105,7 +117,7 @@ class Sites:
             value = self.load((node.op, number), node.dtype, at, channel, width)
             return self.inside(at).select(value, 0) if self.cell.boundary == "zero" else value
 
-        return copy(self.graph, jobs, read, stored)
+        return copy(self.graph, jobs, read, cut)
 
     def output(self, shape: Offset, dtype: Any, value: Callable[[int, Offset], Node]) -> None:
         """Add an output with `shape` at each cell, which holds `value(channel, offset)`."""
@@ -137,7 +149,7 @@ class Halo(Sites):
         radius = cell.radius
         padded = [n + 2 * r for n, r in zip(grid, radius, strict=True)]
         self.boxes = {a: (*grid[:a], 2 * r, *padded[a + 1 :]) for a, r in enumerate(radius) if r}
-        self._start(cell, grid, sum(map(math.prod, self.boxes.values())), 1)
+        self._start(cell, grid, sum(map(math.prod, self.boxes.values())), 1, LANES)
         self.tile = [(0,) * len(grid)]
         self.bounds = [(-r, n + r - 1) for n, r in zip(grid, radius, strict=True)]
         self.origin, first = [self.number] * len(grid), 0

@@ -1,7 +1,7 @@
 """Launching by Triton, for GPUs that Mosaic GPU does not support in the installed JAX."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
 from functad.kernels._cell import Unsupported
-from functad.kernels.pallas._body import LANES, Target
+from functad.kernels.pallas._body import Body, Target
 from functad.kernels.pallas._graph import Node
 
 # Triton lacks erf and erfc. This fit to log(erfc(x) exp(x^2) / t), in t = 1 / (1 + x / 2), is from
@@ -40,11 +40,11 @@ def erf(x: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Triton(Target):
-    def launch(self, body: Callable[..., None], blocks: int, outs: list[Any], *args: Any) -> Any:
+    def launch(self, body: Body, blocks: int, lanes: int, outs: list[Any], *args: Any) -> Any:
         def stencil(*refs: Any) -> None:
-            body(pl.program_id(0), lax.iota(np.int32, LANES), *refs)
+            body(pl.program_id(0), lax.iota(np.int32, lanes), *refs)
 
-        params = pltriton.CompilerParams(num_warps=LANES // 32, num_stages=1)
+        params = pltriton.CompilerParams(num_warps=lanes // 32, num_stages=1)
         return pl.pallas_call(stencil, outs, grid=(blocks,), compiler_params=params)(*args)
 
     def load(self, ref: Any, index: Any) -> Any:
@@ -53,8 +53,9 @@ class Triton(Target):
     def store(self, ref: Any, index: Any, value: Any, mask: Any) -> None:
         pltriton.store(ref.at[index], value, mask=mask)
 
-    def store_sum(self, ref: Any, block: Any, lane: Any, column: int, width: int, x: Any) -> None:
-        ref[block * np.int32(width) + np.int32(column)] = x.sum()
+    def store_sums(self, ref: Any, block: Any, lane: Any, lanes: int, sums: list[Any]) -> None:
+        for column, x in enumerate(sums):
+            ref[block * np.int32(len(sums)) + np.int32(column)] = x.sum()
 
     def apply(self, op: str, *args: Any) -> Any:
         if op in ("erf", "erfc"):
