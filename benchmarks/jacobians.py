@@ -5,6 +5,7 @@ python benchmarks/jacobians.py [--only jacobian|outputs] [--points 5000] [--widt
 
 import argparse
 import importlib.util
+import itertools
 import time
 
 import jax
@@ -17,7 +18,7 @@ import functad as fd
 
 def weights(*sizes):
     rng = np.random.default_rng(0)
-    shapes = zip(sizes, sizes[1:], strict=False)
+    shapes = itertools.pairwise(sizes)
     return [(rng.normal(size=shape) / np.sqrt(shape[0])).astype(np.float32) for shape in shapes]
 
 
@@ -33,7 +34,7 @@ def agree(found, wanted):
 
 
 def torch_rows(params, x, wanted):
-    """`torch.func.jacrev`, whole and with a chunk size. PyTorch has no count of temporary memory."""
+    """`torch.func.jacrev`, whole and with a chunk size. It has no count of temporary memory."""
     import torch
 
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"

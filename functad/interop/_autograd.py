@@ -1,0 +1,156 @@
+"""PyTorch's side of `torch_to_jax`: run the user's function, and pull gradients back through it.
+
+Nothing here calls JAX, so it may run inside a callback.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from functad.interop import _tensors
+from functad.interop._tensors import torch
+from functad.transforms._names import function_name, warn
+from functad.tree._flatten import Treedef, flatten, show
+
+
+@dataclasses.dataclass
+class Tape:
+    """One run of the function. `roots` stand for the inputs that need gradients."""
+
+    roots: list[Any]
+    outs: list[Any]
+    out: Treedef
+
+    def pull(self, cotangents: dict[int, Any]) -> list[Any]:
+        """One gradient a root, in JAX's convention: for complex numbers, PyTorch's conjugate."""
+        kept = [i for i in cotangents if self.outs[i].requires_grad]
+        outs = [self.outs[i] for i in kept]
+        # Copies, since hooks and custom backward functions may write to their gradient.
+        seeds = [cotangents[i].conj().to(self.outs[i].device, copy=True) for i in kept]
+        grads = [None] * len(self.roots)
+        if kept:
+            # PyTorch's CUDA thread may be the one that waits for us, inside jax_to_torch.
+            with torch.autograd.set_multithreading_enabled(False):
+                grads = torch.autograd.grad(
+                    outs, self.roots, seeds, retain_graph=True, allow_unused=True
+                )
+        pairs = zip(grads, self.roots, strict=True)
+        return [torch.zeros_like(x) if g is None else g.to_dense().conj() for g, x in pairs]
+
+
+class Runner:
+    """The user's function, on flat lists of tensors."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self.fn, self.name, self.warned = fn, function_name(fn), False
+
+    def run(self, treedef: Treedef, views: Sequence[Any], wanted: Sequence[int]) -> Tape:
+        """Call the function on copies of `views`, which it is free to overwrite."""
+        with torch.inference_mode(False), torch.enable_grad():
+            # Adding -0.0 makes the copy. It is no leaf, so it may be changed in place, and the
+            # graph holds one number and not JAX's buffer.
+            roots = {
+                i: views[i].new_full((), -0.0).expand(views[i].shape).requires_grad_()
+                for i in wanted
+            }
+            inputs = [x + roots[i] if i in roots else x.clone() for i, x in enumerate(views)]
+            args, kwargs = treedef.unflatten(inputs)
+            result = self.fn(*args, **kwargs)
+        if type(result).__module__ == "torch.return_types":
+            result = tuple(result)
+        leaves, out = flatten(result, _tensors.is_tensor, "result")
+        out.check_static("result", hashable=False)
+        outs = [torch.as_tensor(x) for x in leaves]
+        for i, x in enumerate(outs):
+            _tensors.check_dense(x, lambda i=i: show("result", out.paths[i]))
+        if not self.warned:
+            self._look_for_parameters(outs, [*roots.values(), *inputs])
+        return Tape([*roots.values()], outs, out)
+
+    def _look_for_parameters(self, outs: Sequence[Any], ours: Sequence[Any]) -> None:
+        known = set(map(id, ours))
+        found = [x for x in _graph_leaves(outs) if id(x) not in known]
+        if found:
+            self.warned = True
+            warn(
+                f"{self.name} closes over tensors that require gradients ({len(found)} of them, "
+                f"one of shape {tuple(found[0].shape)}), and they will get none. Pass them as "
+                "arguments (for a module, with torch.func.functional_call), or freeze them with "
+                ".requires_grad_(False)."
+            )
+
+
+def _graph_leaves(outs: Sequence[Any]) -> Iterator[Any]:
+    yield from (x for x in outs if x.requires_grad and x.grad_fn is None)
+    pending, seen = [x.grad_fn for x in outs], {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                yield node.variable
+
+
+def checksum(outs: Sequence[Any]) -> Any:
+    """The norm and the sum of each output, to tell whether a second run gave the same."""
+    rows = [torch.zeros(0)]
+    for x in filter(_tensors.is_inexact_tensor, outs):
+        x = x.detach().resolve_conj()
+        x = (torch.view_as_real(x) if x.is_complex() else x).float()
+        row = torch.stack([torch.linalg.vector_norm(x), x.sum()])
+        if not row.isfinite().all():  # A mask of -inf must not hide the other values.
+            x = x.nan_to_num(0.0, 0.0, 0.0)
+            row = torch.stack([torch.linalg.vector_norm(x), x.sum()])
+        rows.append(row.cpu())
+    return torch.cat(rows).float()
+
+
+def check_replay(name: str, outs: Sequence[Any], expected: Any) -> None:
+    """Raise unless the outputs are those of the first run, but for the order of additions."""
+    floats = filter(_tensors.is_inexact_tensor, outs)
+    rows = (x.view(-1, 2).tolist() for x in (checksum(outs), expected))
+    for x, now, before in zip(floats, *rows, strict=True):
+        slack = math.sqrt(max(torch.finfo(x.dtype).eps, 2**-23)) * sum(map(abs, before))
+        if any(abs(a - b) > slack for a, b in zip(now, before, strict=True)):
+            raise RuntimeError(
+                f"{name} gave another result when it was run again for its gradient: a tensor that "
+                "it closes over has been modified by an inplace operation, or it keeps state or "
+                "draws from a generator of its own. Pass what changes as an argument."
+            )
+
+
+def rng_state(device: Any) -> Any:
+    """The state of PyTorch's default generators, as bytes of one length for every device."""
+    state = torch.zeros(rng_size(), dtype=torch.uint8)
+    parts = [torch.get_rng_state()]
+    parts += [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    state[: sum(map(len, parts))] = torch.cat(parts)
+    return state
+
+
+@functools.cache
+def rng_size() -> int:
+    return len(torch.get_rng_state()) + 64  # A CUDA generator's state is a seed and an offset.
+
+
+@contextlib.contextmanager
+def rewound(state: Any, device: Any) -> Iterator[None]:
+    """Draw the random numbers that followed `state` again. All zeros: none were drawn."""
+    if not state.any():
+        yield
+        return
+    with forked(device):
+        count = len(torch.get_rng_state())
+        torch.set_rng_state(state[:count].clone())
+        if device.type == "cuda":
+            size = len(torch.cuda.get_rng_state(device))
+            torch.cuda.set_rng_state(state[count : count + size].clone(), device)
+        yield
+
+
+def forked(device: Any) -> Any:
+    """A context that leaves the default generators as it found them."""
+    return torch.random.fork_rng([device.index or 0] if device.type == "cuda" else [])

@@ -1,0 +1,176 @@
+"""Move one array between JAX and PyTorch.
+
+JAX assumes that an array never changes, and PyTorch lets anybody write to a tensor. So there are
+two kinds of crossing: a *view* shares memory by DLPack and is kept from the user's code, and a
+*copy* may be handed out. On CUDA each library reuses freed memory in the order of its own stream,
+so there a view must not be dropped until the work that reads it has finished.
+"""
+
+import contextlib
+import importlib
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from functad.tree._leaves import describe
+
+Where = Callable[[], str]
+"""Prints a leaf's path, should an error need it."""
+
+_ALIGNMENT = 64  # What XLA's kernels may assume of a buffer.
+
+
+def require_torch() -> Any:
+    try:
+        return importlib.import_module("torch")
+    except ImportError as error:
+        raise ImportError(
+            "The PyTorch bridge needs PyTorch, which could not be imported. Install the extra: "
+            "pip install 'functad[torch]'"
+        ) from error
+
+
+class _LazyTorch:
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # Tools such as doctest inspect a module's globals.
+            raise AttributeError(name)
+        setattr(self, name, getattr(require_torch(), name))
+        return getattr(self, name)
+
+
+if TYPE_CHECKING:
+    import torch
+else:
+    torch = _LazyTorch()
+
+
+def is_tensor(x: Any) -> bool:
+    return isinstance(x, torch.Tensor)
+
+
+def is_inexact_tensor(x: Any) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
+def torch_dtype(dtype: Any) -> Any:
+    return getattr(torch, np.dtype(dtype).name)
+
+
+def numpy_dtype(tensor: Any) -> np.dtype:
+    return jnp.dtype(str(tensor.dtype).removeprefix("torch."))
+
+
+def refuse_wide(where: Where, dtype: Any) -> TypeError:
+    narrow = jax.dtypes.canonicalize_dtype(dtype)
+    return TypeError(
+        f"{where()} is {dtype}, and JAX would cut its values to {narrow}. Turn on 64-bit types "
+        f"with jax.config.update('jax_enable_x64', True), or cast it to {narrow} yourself."
+    )
+
+
+def jax_dtype(dtype: np.dtype, where: Where) -> np.dtype:
+    """The dtype that JAX will use. Integers may narrow, since `narrow` checks each value."""
+    found = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+    if found != dtype and jnp.issubdtype(dtype, jnp.inexact):
+        raise refuse_wide(where, dtype)
+    return found
+
+
+def narrow(tensor: Any, dtype: np.dtype, where: Where) -> Any:
+    """The tensor in `dtype`, its `jax_dtype`. PyTorch's indices are int64, and mostly fit."""
+    cast = tensor.to(torch_dtype(dtype))
+    if cast is not tensor and not torch.equal(cast.to(tensor.dtype), tensor):
+        raise TypeError(
+            f"{where()} is {numpy_dtype(tensor)}, with a value that JAX would cut to fit {dtype}. "
+            "Turn on 64-bit types with jax.config.update('jax_enable_x64', True)."
+        )
+    return cast
+
+
+def as_array(x: Any, where: Where) -> jax.Array:
+    """A traced leaf as a JAX array, with the values it had."""
+    if isinstance(x, np.ndarray | np.generic):
+        dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+        with np.errstate(over="ignore"):
+            cast = np.array(x, dtype)
+        if dtype != x.dtype and not np.array_equal(cast, x, equal_nan=True):
+            raise refuse_wide(where, x.dtype)
+        x = cast
+    return x if isinstance(x, jax.Array) else jnp.asarray(x)
+
+
+def check_dense(tensor: Any, where: Where) -> None:
+    if tensor.layout != torch.strided or tensor.device.type not in ("cpu", "cuda"):
+        raise TypeError(
+            f"{where()} is a {tensor.layout} tensor on {tensor.device}, which JAX cannot read. "
+            "Make it a dense tensor on the CPU or a CUDA device."
+        )
+
+
+def check_dtype(x: Any, where: Where) -> None:
+    if not hasattr(torch, x.dtype.name):
+        raise TypeError(
+            f"{where()} is {describe(x)}, for which PyTorch has no dtype. Cast it, or for a random "
+            "key pass jax.random.key_data(key)."
+        )
+
+
+def array_view(tensor: Any) -> jax.Array:
+    """The tensor as a JAX array, in the same memory if its layout allows."""
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    # JAX refuses stepped and expanded tensors, and gives transposed ones a layout of their own.
+    if not tensor.is_contiguous() or tensor.data_ptr() % _ALIGNMENT or tensor.is_pinned():
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    if not tensor.numel():  # It has no memory to point to.
+        device = jax.local_devices(backend=tensor.device.type)[tensor.device.index or 0]
+        return jax.device_put(np.zeros(tuple(tensor.shape), numpy_dtype(tensor)), device)
+    # Axes of length 1 may have any stride, until the tensor is reshaped.
+    tensor = tensor.view(-1).view(tensor.shape)
+    with torch.cuda.device_of(tensor) if tensor.is_cuda else contextlib.nullcontext():
+        return jax.dlpack.from_dlpack(tensor)
+
+
+def array_copy(tensor: Any) -> jax.Array:
+    if tensor.is_cuda:
+        view = array_view(tensor)
+        return jnp.copy(view).block_until_ready()
+    return array_view(tensor.detach().clone(memory_format=torch.contiguous_format))
+
+
+def take_array(tensors: list[Any]) -> jax.Array:
+    """Pop a tensor and give JAX its memory, or a copy if anybody else could still write to it."""
+    original = tensors.pop()
+    tensor, alive = original.detach(), weakref.ref(original)
+    del original
+    count, storage = getattr(torch._C, "_storage_Use_Count", None), tensor.untyped_storage()
+    # Two holders are ours. A storage that cannot be resized is borrowed, as from NumPy.
+    sole = count and alive() is None and count(storage._cdata) == 2 and storage.resizable()
+    return array_view(tensor) if sole and not tensor.is_cuda else array_copy(tensor)
+
+
+def tensor_view(x: Any) -> Any:
+    """A JAX array on one device, or the buffer of a callback, as a tensor in the same memory."""
+    if 0 in x.shape:
+        kind, index = x.__dlpack_device__()
+        device = "cpu" if kind == 1 else f"cuda:{index}"
+        return torch.empty(x.shape, dtype=torch_dtype(x.dtype), device=device)
+    return torch.from_dlpack(x)
+
+
+def tensor_copy(x: jax.Array) -> Any:
+    if len(x.devices()) > 1:
+        x = jax.device_put(x, min(x.devices(), key=lambda device: device.id))
+    view = tensor_view(x)
+    copy = view.clone()
+    finish(view.device)
+    return copy
+
+
+def finish(device: Any) -> None:
+    """Wait for the work that PyTorch has queued."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
