@@ -59,13 +59,38 @@ def _network_conv(p, x):
     return jnp.tanh(h[0] + p["b"]) @ p["v"]
 
 
+def _network_on_stack(p, stack):
+    hidden = jnp.tanh(p["w"].T @ stack.reshape(27, -1) + p["b"][:, None])
+    return (p["v"] @ hidden).reshape(stack.shape[-3:])
+
+
 def _network_slices(p, x):
-    stack = jnp.stack(_shifted(_pad(x), OFFSETS)).reshape(27, -1)
-    return (p["v"] @ jnp.tanh(p["w"].T @ stack + p["b"][:, None])).reshape(x.shape)
+    return _network_on_stack(p, jnp.stack(_shifted(_pad(x), OFFSETS)))
+
+
+def _network_by_axis(p, x):
+    """Builds the windows one axis at a time, from 9 slices in place of 27."""
+    stack = _pad(x)
+    for axis in (-1, -2, -3):
+        cut = lambda k, s=stack, a=axis: jax.lax.slice_in_dim(s, k, k + x.shape[a], axis=s.ndim + a)
+        stack = jnp.stack([cut(k) for k in range(3)])
+    return _network_on_stack(p, stack)
 
 
 def _diffusion_slices(p, x):
     return _diffuse(p, x, _shifted(_pad(x), FACES), jnp.exp)
+
+
+def _diffusion_fluxes(p, x):
+    """Rewritten by hand: what leaves one cell enters the next, which halves the work."""
+    total = 0
+    for axis in range(3):
+        d = jnp.diff(x, axis=axis)
+        flux = jnp.pad(
+            d * jnp.exp(-p["sharpness"] * d * d), [(int(a == axis),) * 2 for a in range(3)]
+        )
+        total += jnp.diff(flux, axis=axis)
+    return x + p["rate"] * total
 
 
 def _torch_pad(x):
@@ -106,13 +131,22 @@ MODELS = {
     "network": Model(
         network_cell,
         {"w": _normal(0, 27, 8) / 5, "b": _normal(1, 8) / 5, "v": _normal(2, 8) / 3},
-        {"windows": _windows(network_cell), "slices": _network_slices, "conv": _network_conv},
+        {
+            "windows": _windows(network_cell),
+            "slices": _network_slices,
+            "by axis": _network_by_axis,
+            "conv": _network_conv,
+        },
         _network_torch,
     ),
     "diffusion": Model(
         diffusion_cell,
         {"rate": np.array(0.1, np.float32), "sharpness": np.array(0.5, np.float32)},
-        {"windows": _windows(diffusion_cell), "slices": _diffusion_slices},
+        {
+            "windows": _windows(diffusion_cell),
+            "slices": _diffusion_slices,
+            "fluxes": _diffusion_fluxes,
+        },
         _diffusion_torch,
     ),
 }

@@ -1,9 +1,10 @@
 """Pad a field by its boundary rule, and fold the padding's gradient back.
 
-`jnp.pad` and its transpose copy the volume once an axis or more. Here it is copied once, and the
-faces are written in place.
+`jnp.pad` and its transpose copy the volume once an axis or more, and so does writing the faces in
+place. These forms each fuse into one pass.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,25 +26,34 @@ def planes(x: Any, indices: Sequence[int] | np.ndarray, axis: int) -> Any:
 
 def pad(x: Any, widths: Sequence[int], boundary: str) -> Any:
     """As `numpy.pad`, with one width an axis."""
-    if not any(widths):
+    if boundary == "zero" or not any(widths):
+        return jnp.pad(x, [(r, r) for r in widths])
+    shape = [size + 2 * r for size, r in zip(x.shape, widths, strict=True)]
+
+    def source(axis: int) -> Any:
+        size, r = x.shape[axis], widths[axis]
+        i = lax.broadcasted_iota("int32", shape, axis) - r
+        if r == 0 or boundary == "edge":
+            return jnp.clip(i, 0, size - 1)
+        if boundary == "wrap":
+            return lax.rem(i + math.ceil(r / size) * size, np.int32(size))
+        return size - 1 - abs(size - 1 - abs(i))
+
+    index = tuple(map(source, range(x.ndim)))
+    return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def fold(x: Any, widths: Sequence[int], boundary: str, axis: int = 0) -> Any:
+    """The transpose of `pad`, along the axes from `axis` on."""
+    if axis == x.ndim:
         return x
-    out = jnp.zeros([n + 2 * r for n, r in zip(x.shape, widths, strict=True)], x.dtype)
-    out = lax.dynamic_update_slice(out, x, widths)
-    for axis, (size, r) in enumerate(zip(x.shape, widths, strict=True)):
-        if r and boundary != "zero":
-            for start, indices in zip((0, r + size), sources(size, r, boundary), strict=True):
-                face = planes(out, indices + r, axis)
-                out = lax.dynamic_update_slice_in_dim(out, face, start, axis)
+    r, size = widths[axis], x.shape[axis] - 2 * widths[axis]
+    part = lambda a, b: fold(lax.slice_in_dim(x, a, b, axis=axis), widths, boundary, axis + 1)
+    out = part(r, r + size)
+    if r and boundary != "zero":
+        for start, targets in zip((0, r + size), sources(size, r, boundary), strict=True):
+            halo = part(start, start + r)
+            for i, target in enumerate(targets):
+                here = lax.broadcasted_iota("int32", out.shape, axis) == int(target)
+                out = jnp.where(here, out + planes(halo, [i], axis), out)
     return out
-
-
-def fold(x: Any, widths: Sequence[int], boundary: str) -> Any:
-    """The transpose of `pad`."""
-    for axis, r in enumerate(widths):
-        size = x.shape[axis] - 2 * r
-        if r and boundary != "zero":
-            targets = r + np.concatenate(sources(size, r, boundary))
-            for at, to in zip([*range(r), *range(r + size, 2 * r + size)], targets, strict=True):
-                total = planes(x, [to], axis) + planes(x, [at], axis)
-                x = lax.dynamic_update_slice_in_dim(x, total, int(to), axis)
-    return lax.slice(x, widths, [n - r for n, r in zip(x.shape, widths, strict=True)])

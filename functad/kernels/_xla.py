@@ -8,7 +8,7 @@ sum is fixed. Fields are held with their channels first and flat: `(channel, *gr
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -20,15 +20,14 @@ from jax.extend import core
 from functad.kernels import _borders, _lanes
 from functad.kernels._cell import Cell
 from functad.kernels._taps import Plan, Tap, split
+from functad.kernels._tiles import Shape, cover
 from functad.transforms._jaxpr import equations
 
 # What one tile's values may take: on a CPU they should stay in the cache, and on an accelerator
 # each operation must be large enough to hide its launch.
-CPU_TILE_BYTES = 3 << 20
+CPU_TILE_BYTES = 6 << 20
 GPU_TILE_BYTES = 512 << 20
 _UNROLL = 32  # A tap of more runs than this is added back by a loop, to bound the compile time.
-
-Shape = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,16 +42,24 @@ class Xla:
         sources = [self._pad(cell, x) for x in fields]
         uniform = [*plan.constants, *shared]
 
-        def step(outs: list[Any], at: list[Any], tile: Shape) -> list[Any]:
+        def compute(at: list[Any], tile: Shape) -> list[Any]:
             taps = [_read(sources[tap.field], tap, at, tile) for tap in plan.taps]
-            ys = _lanes.run(plan.body, uniform, taps, tile)
-            return [
-                lax.dynamic_update_slice(out, _cells_first(y, tile, out.dtype), _start(at, out))
-                for out, y in zip(outs, ys, strict=True)
-            ]
+            ys = zip(_lanes.run(plan.body, uniform, taps, tile), cell.out_avals, strict=True)
+            return [_cells_first(y, tile, aval.dtype) for y, aval in ys]
 
-        outs = [jnp.zeros(grid + aval.shape, aval.dtype) for aval in cell.out_avals]
-        return _sweep(step, outs, grid, self.tile_cells(cell))
+        def write(outs: list[Any], ys: list[Any], at: list[Any]) -> list[Any]:
+            return [_update(out, y, _start(at, out)) for out, y in zip(outs, ys, strict=True)]
+
+        # XLA fuses a tile's computation into the write that follows it, and runs that on one core.
+        # So each tile is written one step later. The first write, of zeros, is overwritten.
+        def step(state: Any, at: list[Any], tile: Shape) -> Any:
+            return write(*state), compute(at, tile), at
+
+        zeros = lambda shape: [jnp.zeros(shape + aval.shape, aval.dtype) for aval in cell.out_avals]
+        outs = zeros(grid)
+        for tiles in cover(grid, self.tile_cells(cell)):
+            outs = write(*tiles.sweep(step, (outs, zeros(tiles.shape), tiles.corner(0))))
+        return outs
 
     def backward(
         self,
@@ -86,7 +93,8 @@ class Xla:
 
         zeros = lambda x: jnp.zeros(x.shape, _lanes.wide(x.dtype))
         totals = jax.tree.map(zeros, _keep([*shared, *sources], wanted))
-        totals = _sweep(step, totals, self._grid(cell, fields), self.tile_cells(cell))
+        for tiles in cover(self._grid(cell, fields), self.tile_cells(cell)):
+            totals = tiles.sweep(step, totals)
         for i, x in enumerate(fields, n):
             if wanted[i]:
                 folded = _borders.fold(totals[i], (0, *self._widths(cell)), cell.boundary)
@@ -150,33 +158,6 @@ def _bytes_a_cell(plan: Plan) -> int:
     return max(4, sum(v.aval.size * max(4, v.aval.dtype.itemsize) for v in varying))
 
 
-def _sweep(step: Callable[..., Any], state: Any, grid: Shape, cells: int) -> Any:
-    """Apply `step(state, corner, shape)` to tiles of at most `cells` that cover the grid once."""
-    # Tiles hold whole rows: the axes after `axis` in full, and one plane of those before it.
-    axis = next(a for a in range(len(grid)) if math.prod(grid[a + 1 :]) <= cells)
-    size, most = grid[axis], min(grid[axis], cells // math.prod(grid[axis + 1 :]))
-    # A length that divides the axis saves compiling a second tile for the remainder.
-    length = next((t for t in range(most, most // 2, -1) if size % t == 0), most)
-    whole = size - size % length
-    for first, count, thickness in ((0, size // length, length), (whole, 1, size - whole)):
-        counts, tile = (*grid[:axis], count), (*[1] * axis, thickness, *grid[axis + 1 :])
-
-        def visit(
-            state: Any, i: Any, counts: Shape = counts, tile: Shape = tile, first: int = first
-        ):
-            at = [np.int32(0)] * len(grid)
-            for a in range(axis, -1, -1):
-                i, at[a] = lax.div(i, np.int32(counts[a])), lax.rem(i, np.int32(counts[a]))
-            at[axis] = at[axis] * np.int32(tile[axis]) + np.int32(first)
-            return step(state, at, tile), None
-
-        if thickness and math.prod(counts) == 1:
-            state = step(state, [np.int32(first * (a == axis)) for a in range(len(grid))], tile)
-        elif thickness:
-            state, _ = lax.scan(visit, state, jnp.arange(math.prod(counts), dtype="int32"))
-    return state
-
-
 def _shift(start: Any, at: list[Any]) -> list[Any]:
     start = np.array(start, np.int32) if isinstance(start, tuple) else start
     return [start[0], *(a + start[axis] for axis, a in enumerate(at, 1))]
@@ -190,9 +171,12 @@ def _slice(x: Any, at: list[Any], shape: Shape) -> Any:
     return lax.dynamic_slice(x, at, shape, allow_negative_indices=False)
 
 
+def _update(x: Any, part: Any, at: list[Any]) -> Any:
+    return lax.dynamic_update_slice(x, part, at, allow_negative_indices=False)
+
+
 def _add_at(total: Any, x: Any, at: list[Any]) -> Any:
-    x = _slice(total, at, x.shape) + x
-    return lax.dynamic_update_slice(total, x, at, allow_negative_indices=False)
+    return _update(total, _slice(total, at, x.shape) + x, at)
 
 
 def _read(source: Any, tap: Tap, at: list[Any], tile: Shape) -> Any:

@@ -1,7 +1,6 @@
 """The backend follows the platform that a program is lowered for."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
@@ -14,7 +13,7 @@ from functad.kernels._cell import Unsupported
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 simple = lambda p, w: p * w[0] * w[2]
-spectral = lambda p, w: p * jnp.fft.rfft(w)[1].real
+special = lambda p, w: p * jax.lax.digamma(w[1])
 
 
 def uses_pallas(cell, backend, platform, device="NVIDIA A100"):
@@ -41,16 +40,16 @@ def test_an_old_gpu_gets_xla_or_an_error():
 
 
 def test_an_operation_that_pallas_lacks_warns_only_on_a_gpu():
-    assert not uses_pallas(spectral, "auto", "cpu")
-    with pytest.warns(UserWarning, match=r'fft.*backend="xla"') as caught:
-        assert not uses_pallas(spectral, "auto", "cuda")
+    assert not uses_pallas(special, "auto", "cpu")
+    with pytest.warns(UserWarning, match=r'digamma.*backend="xla"') as caught:
+        assert not uses_pallas(special, "auto", "cuda")
     assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
 def test_an_operation_that_pallas_lacks_is_an_error_if_pallas_was_asked_for(platform):
-    with pytest.raises(Unsupported, match=r'fft.*backend="auto"'):
-        uses_pallas(spectral, "pallas", platform)
+    with pytest.raises(Unsupported, match=r'digamma.*backend="auto"'):
+        uses_pallas(special, "pallas", platform)
 
 
 def test_a_refusal_while_tracing_falls_back_too(monkeypatch):
