@@ -16,9 +16,9 @@ from jax.extend import core
 from jax.extend.core import primitives
 
 from functad import _compat
-from functad.sparse._lazy import in_context
 from functad.sparse._rewrite import Probes, Rewrite, Rule, Sites, below, within
 from functad.sparse._view import is_view
+from functad.transforms._jaxpr import rebind
 
 Eqn = core.JaxprEqn
 
@@ -142,7 +142,7 @@ def _custom_jvp(rewrite: Rewrite, eqn: Eqn, inputs: list[Any], probes: Probes) -
     def both(values: list[Any], tangents: list[Any]) -> Any:
         def call(*chosen: Any) -> Any:
             given = dict(enumerate(values)) | dict(zip(moving, chosen, strict=True))
-            outs = in_context(eqn, list(given.values()))
+            outs = rebind(eqn, list(given.values()))
             return [outs[i] for i in floats], outs
 
         return jax.jvp(call, [values[i] for i in moving], tangents, has_aux=True)[1:]

@@ -18,6 +18,13 @@ from functad.transforms._partition import Partition
 from functad.tree._leaves import describe
 from functad.tree._select import Selector, select
 
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
 
 def sparse_value_and_grad(
     loss: Callable[[list[Any]], tuple[Any, Any]],
@@ -68,7 +75,7 @@ def sparse_value_and_grad(
 def _trace(loss: Callable[..., Any], primals: list[Any]) -> Traced:
     try:
         return trace(loss, primals)
-    except (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError):
+    except _NEEDS_VALUES:
         pass
 
     def eager(primals: list[Any]) -> Any:
@@ -78,7 +85,7 @@ def _trace(loss: Callable[..., Any], primals: list[Any]) -> Traced:
 
     try:
         return trace(eager, primals)
-    except jax.errors.ConcretizationTypeError as error:
+    except _NEEDS_VALUES as error:
         error.add_note(
             "With sparse=, the loss is traced to find its lookups, so Python cannot branch on "
             "values that depend on the parameters. Use jnp.where or lax.cond."

@@ -20,18 +20,12 @@ ELEMENTWISE = frozenset(
 )
 
 
-def in_context(eqn: core.JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
-    """`rebind`, under the mesh and settings that the equation was made with."""
-    with eqn.ctx.manager:
-        return rebind(eqn, inputs)
-
-
 def pruned(fun: Callable[[], Any]) -> Any:
     """`fun()`, computing only what its result needs, also outside `jit`."""
     traced = trace(fun)
     jaxpr = traced.jaxpr.jaxpr
     jaxpr, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-    return traced.out.unflatten(evaluate(jaxpr, traced.closure, in_context))
+    return traced.out.unflatten(evaluate(jaxpr, traced.closure))
 
 
 def elementwise(eqn: core.JaxprEqn, inputs: Sequence[Any]) -> Any:
@@ -51,7 +45,7 @@ class Broadcasts:
         return self._found[id(x)][1] if id(x) in self._found else x
 
     def bind(self, eqn: core.JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
-        outs, name = in_context(eqn, inputs), eqn.primitive.name
+        outs, name = rebind(eqn, inputs), eqn.primitive.name
         known = any(id(x) in self._found for x in inputs)
         if name == "broadcast_in_dim":
             x, dims = self.small(inputs[0]), eqn.params["broadcast_dimensions"]

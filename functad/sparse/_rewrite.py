@@ -16,10 +16,10 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from functad.sparse import _lookup, _view
-from functad.sparse._lazy import Broadcasts, in_context
-from functad.sparse._table import placed
+from functad.sparse._lazy import Broadcasts
+from functad.sparse._table import placed, under
 from functad.sparse._view import View, is_view
-from functad.transforms._jaxpr import evaluate
+from functad.transforms._jaxpr import evaluate, rebind
 
 Sites = dict[tuple[int, ...], Any]
 """One array a lookup. The key is its place among nested equations, then its table's number."""
@@ -65,7 +65,7 @@ class Rewrite:
             # Only the predicates that `select_n` gets under `vmap` need to be kept small.
             if eqn.outvars and getattr(eqn.outvars[0].aval, "dtype", None) == jnp.bool_:
                 return self.broadcasts.bind(eqn, inputs)
-            return in_context(eqn, inputs)
+            return rebind(eqn, inputs)
 
         return evaluate(jaxpr, args, rule), ids
 
@@ -82,7 +82,8 @@ class Rewrite:
         if name in self.rules:
             return self.rules[name](self, eqn, inputs, probes)
         if name in _lookup.RULES:
-            return self._lookup(eqn, inputs, probes)
+            with under(jax.typeof(inputs[0].table).sharding):
+                return self._lookup(eqn, inputs, probes)
         view = None
         if name == "select_n" and not is_view(inputs[0]):
             view = _view.select(self.broadcasts.small(inputs[0]), *inputs[1:])

@@ -4,6 +4,7 @@ On a mesh, row numbers and the rows themselves are replicated. Each device then 
 only the rows that it holds, and the one exchange is a sum of the rows that were read.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -24,11 +25,17 @@ def index_dtype(count: int) -> Any:
     return jnp.int64
 
 
+def under(sharding: NamedSharding) -> contextlib.AbstractContextManager:
+    """Work under the mesh of this sharding, if it has one."""
+    mesh: Any = sharding.mesh
+    return contextlib.nullcontext() if mesh.empty else jax.sharding.use_abstract_mesh(mesh)
+
+
 def placed(x: Any, sharding: NamedSharding) -> Any:
     """`x` with this sharding in its type."""
     if sharding.mesh.empty or jax.typeof(x).sharding == sharding:
         return x
-    with jax.sharding.use_abstract_mesh(sharding.mesh):  # type: ignore
+    with under(sharding):
         return jax.sharding.reshard(x, sharding)
 
 
@@ -61,7 +68,7 @@ def _on_mesh(table: Any, fun: Callable[..., Any], whole: bool, *rest: Any) -> An
     if (sharding := _explicit(table)) is None:
         return fun(table, *rest)
     out = sharding.update(spec=PartitionSpec()) if whole else sharding
-    with jax.sharding.use_abstract_mesh(sharding.mesh):  # type: ignore
+    with under(sharding):
         return jax.sharding.auto_axes(fun, out_sharding=out)(table, *rest)
 
 
