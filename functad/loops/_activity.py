@@ -14,7 +14,6 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Activity:
     """One flag for each value that the body closes over, and for each leaf of the state."""
@@ -32,18 +31,25 @@ def fill(some: Sequence[Any], rest: Sequence[Any]) -> list[Any]:
 
 
 def pull(
-    body: Callable[..., Any], active: Activity, consts: list, i: Any, state: list, cotangents: list
+    body: Callable[..., Any],
+    reached: Activity,
+    active: Activity,
+    consts: list,
+    i: Any,
+    state: list,
+    cotangents: list,
 ) -> tuple[list[Any], list[Any]]:
     """Recompute one step, and pull cotangents back through it. `None` marks an idle leaf."""
-    wanted = [ct is not None for ct in cotangents]
-    step = lambda c, s: only(body(fill(c, consts), i, fill(s, state)), wanted)
-    return jax.vjp(step, only(consts, active.consts), only(state, active.state))[1](cotangents)
+    step = lambda c, s: only(body(fill(c, consts), i, fill(s, state)), active.state)
+    _, pullback = jax.vjp(step, only(consts, reached.consts), only(state, reached.state))
+    to_consts, to_state = pullback(cotangents)
+    return only(to_consts, active.consts), only(to_state, active.state)
 
 
 def activity(
     body: Callable[..., Any], consts: list, state: list, perturbed: Activity, given: Sequence[bool]
-) -> Activity:
-    """The active leaves, from the inputs that are `perturbed` and the cotangents `given`."""
+) -> tuple[Activity, Activity]:
+    """The leaves that the `perturbed` inputs reach, and those of them that are active."""
     inexact = tuple(bool(jnp.issubdtype(x.dtype, jnp.inexact)) for x in state)
     either = lambda a, b: tuple(x or y for x, y in zip(a, b, strict=True))
     both = lambda a, b: tuple(x and y for x, y in zip(a, b, strict=True))
@@ -60,7 +66,7 @@ def activity(
         felt = _felt(step, consts + state, perturbed.consts + reached, live)
         grown = either(live, felt[count:])
         if grown == live:
-            return Activity(felt[:count], live)
+            return Activity(perturbed.consts, reached), Activity(felt[:count], live)
         live = grown
 
 

@@ -112,12 +112,14 @@ def _reverse(loop: Loop, perturbed: Activity, consts: Leaves, tape: Any, cotange
     load = lambda buffers, slot: _store.load(loop.keep, buffers, slot, loop.dtypes)
     steps = loop.steps if count is None else batch_max(count)
     like = load(buffers, 0)
-    active = activity(loop.body, consts, like, perturbed, [ct is not None for ct in cotangents])
+    reached, active = activity(
+        loop.body, consts, like, perturbed, [ct is not None for ct in cotangents]
+    )
     if not any(active.state):
         return [None] * len(consts), [None] * len(like)
 
     def retreat(i: Any, state: Leaves, old: Any) -> Any:
-        to_consts, to_state = pull(loop.body, active, consts, i, state, old[1])
+        to_consts, to_state = pull(loop.body, reached, active, consts, i, state, old[1])
         new = jax.tree.map(jnp.add, old[0], to_consts), to_state
         return new if count is None else _hold(i < count, new, old)
 
@@ -188,14 +190,17 @@ def run(loop: Loop, consts: Leaves, state: Leaves) -> tuple[Leaves, Leaves]:
 
 
 def _run_fwd(loop: Loop, consts: Sequence[Any], state: Sequence[Any]) -> Any:
-    perturbed = Activity(*(tuple(x.perturbed for x in xs) for xs in (consts, state)))
+    # In the shapes of empty arrays. In the residuals' structure, flags would go stale: JAX keeps a
+    # forward jaxpr for each set of perturbed inputs, but only the structure that it traced last.
+    marks = [[jnp.zeros((0, int(x.perturbed)), bool) for x in xs] for xs in (consts, state)]
     consts = [x.value for x in consts]
     out, tape = _forward(loop, consts, [x.value for x in state], record=True)
-    return out, (perturbed, consts, tape)
+    return out, (marks, consts, tape)
 
 
 def _run_bwd(loop: Loop, residuals: Any, cotangents: Any) -> Any:
-    perturbed, consts, tape = residuals
+    marks, consts, tape = residuals
+    perturbed = Activity(*(tuple(mark.shape[-1] == 1 for mark in some) for some in marks))
     given = [
         None if isinstance(ct, SymbolicZero) or not jnp.issubdtype(dtype, jnp.inexact) else ct
         for ct, dtype in zip(cotangents[0], loop.dtypes, strict=True)

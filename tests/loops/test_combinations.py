@@ -109,3 +109,17 @@ def test_inside_shard_map(options):
 
     bits = lambda *args, **options: fd.loop(*args, bits=lambda s: s, **options)
     close(*(jax.jit(jax.grad(total), static_argnums=1)(W, loop) for loop in (bits, scan)))
+
+
+@pytest.mark.parametrize("options", [{}, {"checkpoints": 2}, {"until": lambda s: s[1] >= 3}])
+def test_rows_of_a_closed_over_table(options):
+    ids = jnp.array([7, 2, 7, 5, 11])
+
+    def loss(table, loop):
+        body = lambda i, s: (jnp.tanh(s[0] + table[ids[i]]), s[1] + 1)
+        return loop(body, (jnp.ones(12), 0), 5, **options)[0].sum()
+
+    rows = fd.jit(fd.grad(loss, sparse=True))(IMAGE, fd.loop)
+    close(rows.todense(), fd.jit(fd.grad(loss))(IMAGE, scan))
+    touched = [2, 7] if "until" in options else [2, 5, 7, 11]
+    assert [i for i in rows.indices.tolist() if i < 12] == touched

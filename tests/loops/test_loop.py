@@ -13,7 +13,7 @@ from jax import lax
 import functad as fd
 from functad.loops._schedule import MAX_STEPS, stride
 from functad.loops._sweeps import find
-from functad.transforms._jaxpr import equations
+from functad.transforms._jaxpr import equations, evaluate
 
 MODES = pytest.mark.parametrize("checkpoints", [None, 2])
 
@@ -252,6 +252,13 @@ def test_idle_leaves_are_left_out_of_the_pullback():
 def test_a_derivative_that_takes_several_steps_to_arrive():
     f = lambda a: fd.loop(lambda i, s: (s[1], s[2], s[3], a * a), (0.0,) * 4, 4)[0]
     assert fd.grad(f)(3.0) == 6
+
+
+def test_one_jaxpr_is_differentiated_in_each_argument_by_turns():
+    f = lambda w, x: fd.loop(lambda i, y: y * w, x, 2)
+    jaxpr = jax.make_jaxpr(f)(2.0, 3.0)
+    again = lambda w, x: evaluate(jaxpr, [w, x])[0]
+    assert [jax.grad(again, n)(2.0, 3.0) for n in (0, 1, 0)] == [12, 4, 12]
 
 
 def test_bfloat16_gradients_are_summed_in_float32():
