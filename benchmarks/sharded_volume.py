@@ -2,8 +2,8 @@
 
     python benchmarks/sharded_volume.py [--size 192] [--steps 4]
 
-The figures are the compiler's, for the value and both gradients, on CPU devices. Plain JAX slices
-are listed beside them; XLA also splits those with halos, but keeps many more volumes.
+The figures are the compiler's, for the value and both gradients, on CPU devices. A step's bytes
+are those of one step forward and one back. Plain JAX slices, split by XLA, are listed beside them.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Pad a field by its boundary rule, and fold the padding's gradient back.
 
 `jnp.pad` and its transpose copy the volume once an axis or more, and so does writing the faces in
-place. These forms each fuse into one pass.
+place. These forms need one pass, or two.
 """
 
 import math
@@ -28,19 +28,15 @@ def pad(x: Any, widths: Sequence[int], boundary: str) -> Any:
     """As `numpy.pad`, with one width an axis."""
     if boundary == "zero" or not any(widths):
         return jnp.pad(x, [(r, r) for r in widths])
-    shape = [size + 2 * r for size, r in zip(x.shape, widths, strict=True)]
-
-    def source(axis: int) -> Any:
-        size, r = x.shape[axis], widths[axis]
-        i = lax.broadcasted_iota("int32", shape, axis) - r
-        if r == 0 or boundary == "edge":
-            return jnp.clip(i, 0, size - 1)
-        if boundary == "wrap":
-            return lax.rem(i + math.ceil(r / size) * size, np.int32(size))
-        return size - 1 - abs(size - 1 - abs(i))
-
-    index = tuple(map(source, range(x.ndim)))
-    return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    *leading, length = x.shape
+    if any(widths[:-1]):  # Whole rows are picked: an index a cell would outweigh the volume.
+        rows = jnp.arange(math.prod(leading), dtype="int32").reshape(leading)
+        rows = jnp.pad(rows, [(r, r) for r in widths[:-1]], boundary)
+        x = jnp.take(x.reshape(math.prod(leading), length), rows, 0, mode="clip")
+    if widths[-1]:
+        before, after = (planes(x, i, x.ndim - 1) for i in sources(length, widths[-1], boundary))
+        x = lax.concatenate([before, x, after], x.ndim - 1)
+    return x
 
 
 def fold(x: Any, widths: Sequence[int], boundary: str, axis: int = 0) -> Any:
@@ -54,6 +50,7 @@ def fold(x: Any, widths: Sequence[int], boundary: str, axis: int = 0) -> Any:
         for start, targets in zip((0, r + size), sources(size, r, boundary), strict=True):
             halo = part(start, start + r)
             for i, target in enumerate(targets):
-                here = lax.broadcasted_iota("int32", out.shape, axis) == int(target)
+                # A mask of the volume's size would be lifted out of a loop of stencils, and kept.
+                here = (jnp.arange(size) == target).reshape(-1, *[1] * (x.ndim - axis - 1))
                 out = jnp.where(here, out + planes(halo, [i], axis), out)
     return out

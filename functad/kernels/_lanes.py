@@ -6,6 +6,7 @@ float32 here, so that every sum over cells is taken in float32.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,14 +16,16 @@ from jax import lax
 from jax.extend import core
 
 from functad.transforms._jaxpr import evaluate, rebind
+from functad.tree._leaves import is_inexact
 
-_ELEMENTWISE = (
+_ARITHMETIC = (
     "abs add add_any and atan2 cos div eq erf exp exp2 expm1 ge gt integer_pow le log log1p "
     "logistic lt max min mul ne neg not or pow rsqrt select_n sign sin sqrt square sub tanh"
 )
 _LEADING = "reduce_sum reduce_max reduce_min reduce_prod squeeze rev concatenate stack split"
 # These take operands with further axes at the end as they are.
-_DIRECT = frozenset(f"{_ELEMENTWISE} {_LEADING}".split())
+_DIRECT = frozenset(f"{_ARITHMETIC} {_LEADING}".split())
+ELEMENTWISE = frozenset(_ARITHMETIC.split())
 
 
 @dataclasses.dataclass
@@ -46,7 +49,23 @@ def widen(x: Any) -> Any:
     return cast(x, wide(jax.typeof(x).dtype))
 
 
-def run(body: core.Jaxpr, shared: Sequence[Any], taps: Sequence[Any], tile: tuple) -> list[Any]:
+def _spread(x: Any, tile: tuple) -> Any:
+    return lax.broadcast_in_dim(x, x.shape + tile, range(x.ndim))
+
+
+def _sum_by_rows(tile: tuple, _: None, g: Any) -> tuple[Any]:
+    # On a CPU a plain sum draws its operand's arithmetic into a slow library kernel.
+    rows = jnp.dot(g.reshape(-1, tile[-1]), jnp.ones(tile[-1], g.dtype), precision="highest")
+    return (rows.reshape(*g.shape[: -len(tile)], math.prod(tile[:-1])).sum(-1),)
+
+
+_spread_on_cpu = jax.custom_vjp(_spread, nondiff_argnums=(1,))
+_spread_on_cpu.defvjp(lambda x, tile: (_spread(x, tile), None), _sum_by_rows)
+
+
+def run(
+    body: core.Jaxpr, shared: Sequence[Any], taps: Sequence[Any], tile: tuple, cpu: bool = False
+) -> list[Any]:
     """The outputs of `body`, widened, each of shape `leaf + tile`."""
     spreads: dict[int, tuple[Any, Any]] = {}
 
@@ -55,8 +74,10 @@ def run(body: core.Jaxpr, shared: Sequence[Any], taps: Sequence[Any], tile: tupl
             return x.array
         # One broadcast for all uses of a value is one sum over the tile going back.
         if id(x) not in spreads:
-            shape = jax.typeof(x).shape
-            spreads[id(x)] = x, lax.broadcast_in_dim(widen(x), shape + tile, range(len(shape)))
+            array = jnp.asarray(widen(x))
+            # A long row would be added up one entry after another, and lose digits.
+            by_rows = cpu and is_inexact(array) and tile[-1] <= 2048
+            spreads[id(x)] = x, (_spread_on_cpu if by_rows else _spread)(array, tile)
         return spreads[id(x)][1]
 
     def rule(eqn: core.JaxprEqn, inputs: list[Any]) -> list[Any]:

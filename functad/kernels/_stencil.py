@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from functad.kernels import _primitive
@@ -189,14 +190,15 @@ def _apply(cell: Cell, backend: str, *inputs: Any) -> list[Any]:
 
 def _apply_fwd(cell: Cell, backend: str, *primals: Any) -> tuple[list[Any], Any]:
     inputs = [p.value for p in primals]
-    # Residuals are arrays, so which gradients are wanted is kept in their structure.
-    wanted = [() if p.perturbed and is_inexact(p.value) else None for p in primals]
+    # Which gradients are wanted is kept in the shapes of empty arrays. The residuals' structure
+    # will not do: JAX keeps only the last one when it differentiates a jaxpr in several ways.
+    wanted = [np.zeros((0, int(p.perturbed and is_inexact(p.value))), bool) for p in primals]
     return _apply(cell, backend, *inputs), (inputs, wanted)
 
 
 def _apply_bwd(cell: Cell, backend: str, residuals: Any, cotangents: list[Any]) -> tuple[Any, ...]:
     inputs, marks = residuals
-    wanted = tuple(mark is not None for mark in marks)
+    wanted = tuple(mark.shape[-1] == 1 for mark in marks)
     given = tuple(not isinstance(ct, SymbolicZero) and is_inexact(ct) for ct in cotangents)
     if not any(wanted) or not any(given):
         return (None,) * len(inputs)

@@ -80,7 +80,7 @@ class Xla:
 
             def body(chosen: list[Any]) -> list[Any]:
                 xs = [x if c is None else c for x, c in zip(inputs, chosen, strict=True)]
-                return _lanes.run(plan.body, [*plan.constants, *xs[:n]], xs[n:], tile)
+                return _lanes.run(plan.body, [*plan.constants, *xs[:n]], xs[n:], tile, self.cpu)
 
             _, pullback = jax.vjp(body, _keep(inputs, active))
             (grads,) = pullback([_cells_last(ct, at, tile) for ct in cotangents if ct is not None])
@@ -148,14 +148,19 @@ def _keep(values: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
 
 
 def _bytes_a_cell(plan: Plan) -> int:
-    """The size of all values that differ between cells: a guess at what a tile keeps alive."""
+    """A guess at what a tile keeps alive, from the values that differ between cells."""
+    size = lambda vs: sum(v.aval.size * max(4, v.aval.dtype.itemsize) for v in vs)
     varying: set[Any] = set(plan.body.invars[len(plan.body.invars) - len(plan.taps) :])
+    total = size(varying)
     for eqn in plan.body.eqns:
         if any(isinstance(v, core.Var) and v in varying for v in eqn.invars):
             varying.update(eqn.outvars)
+            # Many elementwise results are fused away; a loop keeps each step's going back.
+            total += size(eqn.outvars) // (2 if eqn.primitive.name in _lanes.ELEMENTWISE else 1)
             for inner in core.jaxprs_in_params(eqn.params):
-                varying.update(v for e in equations(inner) for v in e.outvars)
-    return max(4, sum(v.aval.size * max(4, v.aval.dtype.itemsize) for v in varying))
+                steps = eqn.params.get("length", 1)
+                total += steps * sum(size(e.outvars) for e in equations(inner))
+    return max(4, total)
 
 
 def _shift(start: Any, at: list[Any]) -> list[Any]:

@@ -10,7 +10,7 @@ import pytest
 
 import functad as fd
 from functad.kernels._primitive import stencil_p, stencil_vjp_p
-from functad.transforms._jaxpr import equations
+from functad.transforms._jaxpr import equations, evaluate
 from tests.kernels.reference import assert_close, check, normal, plain, value_and_gradients
 
 both_backends = pytest.mark.parametrize("backend", ["xla", "pallas"])
@@ -119,12 +119,20 @@ def test_calling_again_compiles_nothing(caplog):
 def test_only_inputs_are_kept_and_only_wanted_gradients_computed():
     f, x = fd.stencil(lambda p, a, b: (smooth(p, a) * b[0], a[0]), radius=(1,)), normal(8)
     _, pullback = jax.vjp(f, 1.0, x, x)
-    assert sorted(np.size(r) for r in jax.tree.leaves(pullback)) == [1, 8, 8]
+    assert sum(np.size(r) for r in jax.tree.leaves(pullback)) == 1 + 8 + 8
     jaxpr = jax.make_jaxpr(jax.grad(lambda a: f(1.0, a, x)[0].sum()))(x)
     forward, backward = (e for e in equations(jaxpr) if e.primitive in (stencil_p, stencil_vjp_p))
     assert forward.params["cell"].radius == (1,)
     assert backward.params["wanted"] == (False, True, False)
     assert backward.params["given"] == (True, False)
+
+
+def test_one_jaxpr_differentiated_in_several_ways():
+    f = fd.stencil(lambda p, w: p * w[0], radius=(0,))
+    args = np.float32(3), np.full(1, 2, np.float32)
+    traced = jax.make_jaxpr(lambda p, x: f(p, x)[0])(*args)
+    run = lambda *args: evaluate(traced, args)[0]
+    assert [jax.grad(run, i)(*args).item() for i in (0, 1, 0, 1)] == [2, 3, 2, 3]
 
 
 def test_an_output_that_is_left_out_cannot_make_nan():

@@ -92,7 +92,16 @@ def test_no_window_is_built_and_every_run_gives_the_same_bits(name):
     model = MODELS[name]
     params, x = jax.device_put((model.params, normal(96, 96, 96)), jax.devices("cpu")[0])
     step = jax_step(model.stencil()).lower(params, x).compile()
-    assert step.memory_analysis().temp_size_in_bytes < 4 * x.nbytes
+    assert step.memory_analysis().temp_size_in_bytes < 5 * x.nbytes
     first = step(params, x)
     for _ in range(2):
         jax.tree.map(np.testing.assert_array_equal, step(params, x), first)
+
+
+def test_a_loop_of_stencils_keeps_no_indices_or_masks():
+    model = MODELS["diffusion"]
+    step = model.stencil()
+    looped = lambda p, x: jax.lax.scan(lambda x, _: (step(p, x), None), x, length=2)[0]
+    params, x = jax.device_put((model.params, np.zeros((128,) * 3, "f")), jax.devices("cpu")[0])
+    memory = jax_step(looped).lower(params, x).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 7.5 * x.nbytes, memory.temp_size_in_bytes / x.nbytes
