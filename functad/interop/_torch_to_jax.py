@@ -180,7 +180,7 @@ def _try_dummies(runner: Runner, treedef: Treedef, types: Sequence[Any]) -> _Res
     for path, x in zip(tape.out.paths, tape.outs, strict=True):
         if not x.numel() and all(dummy.numel() for dummy in dummies):
             raise ValueError(
-                f"{show('result', path)} is empty for dummy arguments, so its shape seems to depend "
+                f"{show('result', path)} is empty for dummy arguments, so its shape may depend "
                 "on values. Under jit, pad or reduce it; if it is always empty, pass out_shape."
             )
     return _Result.of(tape)
