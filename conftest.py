@@ -1,5 +1,7 @@
 """Settings shared by the tests and the docstring examples."""
 
+import importlib.util
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import functad as fd
+
+collect_ignore_glob = [] if importlib.util.find_spec("torch") else ["functad/interop/*"]
 
 jax.config.update("jax_num_cpu_devices", 4)  # For the sharding tests.
 jax.config.update("jax_default_matmul_precision", "highest")  # A GPU's default is too coarse.

@@ -1,8 +1,10 @@
 """Variable-size inputs: a gradient on skewed lists, batching, packing, and the cost of a call."""
 
+import ctypes
 import dataclasses
 import enum
 import itertools
+import platform
 import time
 
 import equinox as eqx
@@ -56,19 +58,24 @@ def padded_loss(p, x, mask, y):
     return jnp.mean(((network(p, x) * mask[..., None]).sum(1) @ p["out"] - y) ** 2)
 
 
+def flattened(items, capacity):
+    x, lengths = np.concatenate([bag.points for bag in items]), [len(bag.points) for bag in items]
+    ids = np.repeat(np.arange(len(items) + 1), [*lengths, capacity - len(x)])
+    y = np.float32([bag.target for bag in items])
+    return jax.device_put((np.pad(x, ((0, capacity - len(x)), (0, 0))), ids, y))
+
+
 def gradient():
     items = bags(256)
     packed, lengths = fd.pack(items), np.array([len(bag.points) for bag in items])
     capacity, y = len(fd.tree.leaves(packed)[0]), np.float32([bag.target for bag in items])
     x = np.concatenate([bag.points for bag in items])
-    spare = capacity - len(x)
-    flat = np.pad(x, ((0, spare), (0, 0))), np.repeat(np.arange(257), [*lengths, spare]), y
     mask = np.arange(lengths.max()) < lengths[:, None]
     square = np.zeros((*mask.shape, 16), np.float32)
     square[mask] = x
     programs = {
         "functad": (fd.jit(fd.grad(loss)), [packed]),
-        "JAX, flattened by hand": (jax.jit(jax.grad(flat_loss)), jax.device_put(flat)),
+        "JAX, flattened by hand": (jax.jit(jax.grad(flat_loss)), flattened(items, capacity)),
         "JAX, padded": (jax.jit(jax.grad(padded_loss)), jax.device_put((square, mask, y))),
     }
     runs = {name: lambda f=f, args=args: f(PARAMS, *args) for name, (f, args) in programs.items()}
@@ -100,17 +107,24 @@ def gradient():
 
 
 def scaling():
-    step = fd.jit(fd.grad(loss))
-    packed = {n: fd.pack(bags(n)) for n in (256, 2560)}
-    times = race({n: lambda batch=batch: step(PARAMS, batch) for n, batch in packed.items()})
-    memory = {n: temp_bytes(step, PARAMS, batch) for n, batch in packed.items()}
+    ours, by_hand, programs = fd.jit(fd.grad(loss)), jax.jit(jax.grad(flat_loss)), {}
+    for count in (256, 2560):
+        items = bags(count)
+        packed = fd.pack(items)
+        programs["functad", count] = ours, [packed]
+        programs["by hand", count] = by_hand, flattened(items, len(fd.tree.leaves(packed)[0]))
+    runs = {key: lambda f=f, args=args: f(PARAMS, *args) for key, (f, args) in programs.items()}
+    memory = {key: temp_bytes(f, PARAMS, *args) for key, (f, args) in programs.items()}
+    found = [race(runs)]
+    # glibc maps blocks over 32 MB afresh for each call, and the page faults swamp the work.
+    if platform.libc_ver()[0] == "glibc":
+        libc, trim_threshold, mmap_max = ctypes.CDLL(None), -1, -4
+        libc.mallopt(mmap_max, 0), libc.mallopt(trim_threshold, 2**30)
+    found += [race(runs), memory]
     table(
-        "Ten times the elements",
-        ["lists", "ms", "times the first", "temporary MB", "times the first"],
-        [
-            (n, t * 1e3, t / times[256], memory[n] / 1e6, memory[n] / memory[256])
-            for n, t in times.items()
-        ],
+        "Ten times the elements (2,560 lists against 256)",
+        ["", "time", "time, when malloc keeps freed memory", "temporary memory"],
+        [(k, *(x[k, 2560] / x[k, 256] for x in found)) for k in ("functad", "by hand")],
     )
 
 
@@ -179,5 +193,5 @@ def calling():
 
 if __name__ == "__main__":
     print(machine())
-    for part in (gradient, scaling, drawing, packing, calling):
+    for part in (gradient, drawing, packing, calling, scaling):
         part()

@@ -15,7 +15,7 @@ import numpy as np
 
 from functad.seq._columns import is_lists
 from functad.seq._pack import columns_of, pick
-from functad.seq._ragged import Ragged, on_device
+from functad.seq._ragged import Ragged, on_device, ragged
 from functad.tree._flatten import flatten
 
 _ROOM = 1.08  # Over the mean load, in the usual shape of a shuffled pass.
@@ -146,7 +146,7 @@ class Batches:
             return pick(self._values, rows, self._slots, sizing)
 
         if self._sharding is None:
-            return on_device(one(shards[0]))
+            return ragged(one(shards[0]))  # jit takes NumPy arrays faster than device_put does.
         parts = [flatten(dataclasses.replace(one(rows), sharded=True)) for rows in shards]
         stack = lambda xs: (np if isinstance(xs[0], np.ndarray) else jnp).stack(xs)
         stacked = map(stack, zip(*(leaves for leaves, _ in parts), strict=True))

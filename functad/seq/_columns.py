@@ -106,7 +106,7 @@ def is_key(x: Any) -> bool:
 
 def where(mask: Any, x: Any, y: Any) -> Any:
     """`where` with the mask on the leading axes."""
-    xp = _numpy(mask, x)
+    xp = _numpy(mask, x, y)
     return xp.where(xp.reshape(mask, jnp.shape(mask) + (1,) * (jnp.ndim(x) - jnp.ndim(mask))), x, y)
 
 

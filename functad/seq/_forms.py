@@ -34,6 +34,7 @@ from functad.seq._pack import columns_of
 from functad.seq._ragged import Inner, Ragged, Row, contents, is_ragged, ragged
 from functad.seq._values import Opaque
 from functad.transforms._jaxpr import Traced, abstract, trace
+from functad.transforms._mesh import NeedsAutoAxes
 from functad.transforms._vmap import vmap
 from functad.tree._flatten import Treedef, flatten, unwrap
 from functad.tree._leaves import describe, is_tracer
@@ -67,7 +68,7 @@ def is_sharded(xs: Any) -> bool:
 def form_of(xs: Any, caller: str) -> Form:
     check_list(xs, caller)
     if is_sharded(xs):
-        return as_one(join(unwrap(xs)))
+        return as_one(join(shards_of(xs)))
     if is_ragged(xs):
         return contents(xs)
     values, size = columns_of(xs, "xs")
@@ -97,11 +98,22 @@ def array_if_plain(lists: Lists, size: int) -> Any:
     return lists.values[:size] if is_array(lists.values) else ragged(lists)
 
 
-def by_shard(fun: Callable[..., Any], *xss: Ragged, axis: Any = ()) -> Any:
-    """`fun` on each device's part. A list that comes back is sharded too."""
-    one = lambda *parts: fun(*(ragged(p) if isinstance(p, Lists) else p for p in parts))
-    out = vmap(one)(*(dataclasses.replace(unwrap(xs), sharded=False) for xs in xss), *axis)
-    return ragged(dataclasses.replace(unwrap(out), sharded=True)) if is_ragged(out) else out
+def shards_of(xs: Ragged) -> Lists:
+    lists = unwrap(xs)
+    if jax.typeof(lists.owner).sharding.mesh.explicit_axes:
+        raise NeedsAutoAxes(
+            "This batch is sharded on a mesh with Explicit axes. Pass it, and the parameters, as "
+            "arguments of fd.jit or fd.train_step, or make the mesh with "
+            "axis_types=(jax.sharding.AxisType.Auto, ...)."
+        )
+    return lists
+
+
+def by_shard(fun: Callable[..., Any], *xss: Ragged) -> Ragged:
+    """`fun`, from lists to a list, on each device's part."""
+    parts = [dataclasses.replace(shards_of(xs), sharded=False) for xs in xss]
+    result = vmap(lambda *parts: unwrap(fun(*map(ragged, parts))))(*parts)
+    return ragged(dataclasses.replace(result, sharded=True))
 
 
 def column_flags(treedef: Treedef, count: int) -> list[bool]:

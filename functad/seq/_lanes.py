@@ -18,7 +18,7 @@ from jax.extend.core import primitives
 
 from functad.seq import _scope
 from functad.seq._collective import Op, by_lane, collective_p, refuse_batched_columns
-from functad.seq._columns import where, zero_unless
+from functad.seq._columns import at, where, zero_unless
 from functad.transforms._gate import gate
 from functad.transforms._jaxpr import abstract, equations, evaluate, rebind
 from functad.tree._leaves import is_inexact, is_tracer
@@ -46,17 +46,16 @@ class Body:
 def run_lanes(
     body: Body, depth: int, lanes: int, live: Any, inputs: list, batched: list, real: Any = True
 ) -> list[Any]:
-    """`vmap` the body as the map at `depth`. Lanes not `live` give zeros; `None` is all lanes."""
+    """`vmap` the body as the map at `depth`. Only `live` lanes count; `None` is all lanes."""
 
-    def fun(_: Any, live: Any, real: Any, *inputs: Any) -> list[Any]:
+    def fun(_: Any, live: Any, first: Any, real: Any, *inputs: Any) -> list[Any]:
         xs = list(inputs)
         if masked:
-            first, some = jnp.argmax(live), jnp.any(live)
             for i, x in enumerate(inputs):
                 if batched[i]:
-                    xs[i] = where(live, x, jax.lax.stop_gradient(x)[first])
+                    xs[i] = where(live, x, at(jax.lax.stop_gradient(x), first))
                 if body.is_item[i]:
-                    xs[i] = jnp.where(some, xs[i], -1)
+                    xs[i] = jnp.where(at(live, first), xs[i], -1)
         in_axes = [0, *(0 if flag else None for flag in batched)]
         out_axes = [None if column else 0 for column in body.column_out]
         name, real = _scope.Axis(depth, _scope.depth()), jnp.broadcast_to(live & real, (lanes,))
@@ -68,13 +67,16 @@ def run_lanes(
                 refuse_batched_columns()
             raise
         pairs = zip(results, body.column_out, strict=True)
-        return [zero_unless(live, x) if masked and not column else x for x, column in pairs]
+        # Whatever reads a float selects by lane itself, but an integer may be a list's length.
+        keep = lambda x, column: column or not masked or is_inexact(x)
+        return [x if keep(x, column) else zero_unless(live, x) for x, column in pairs]
 
     masked = live is not None
-    whole = Body(fun, [False, False, *body.is_item], [False] * len(body.out), body.stacked(lanes))
-    return guard(
-        whole, jnp.any(live) if masked else None, [live if masked else True, real, *inputs]
-    )
+    whole = Body(fun, [False] * 3 + [*body.is_item], [False] * len(body.out), body.stacked(lanes))
+    if not masked:
+        return guard(whole, None, [True, 0, real, *inputs])
+    first = jnp.argmax(live)
+    return guard(whole, at(live, first), [live, first, real, *inputs])
 
 
 def guard(body: Body, live: Any, inputs: list[Any]) -> list[Any]:

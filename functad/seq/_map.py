@@ -1,6 +1,7 @@
 """`seq.map`: trace the function for one element, then `vmap` it over a flat column."""
 
 import builtins
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from functad.seq import _forms, _scope
 from functad.seq._check import fail_if
 from functad.seq._collective import Op, refuse_batched_columns
-from functad.seq._columns import Lists, at, is_lists, join, map_columns
+from functad.seq._columns import Lists, at, is_lists, join, map_columns, zero_unless
 from functad.seq._lanes import Body, run_lanes
 from functad.seq._ragged import Inner, Row, contents, is_ragged, ragged
 from functad.seq._values import lift
@@ -118,9 +119,15 @@ class _Element:
 def _map_single(fn: Callable[..., Any], lists: Lists) -> Lists:
     element = _Element(fn, lists, _scope.depth() + 1)
     closure, live = element.traced.closure, None if lists.full else lists.valid
-    return lists.holding(
-        element.values(element.run(live, closure, [False] * len(closure), element.columns))
-    )
+    results = element.run(live, closure, [False] * len(closure), element.columns)
+    result = lists.holding(element.values(results))
+    return result if _scope.depth() else _zero_padding(result)
+
+
+def _zero_padding(lists: Lists) -> Lists:
+    """Users can reach the columns of a whole `Ragged`, and should not find copies there."""
+    column = lambda x: x if lists.full else zero_unless(lists.valid, x)
+    return dataclasses.replace(lists, values=map_columns(lists.values, column, _zero_padding))
 
 
 def _map_flat(fn: Callable[..., Any], row: Row) -> Lists:

@@ -194,7 +194,7 @@ def stack(xs: Any) -> Any:
         return jnp.asarray(xs)
     if is_ragged(xs):
         xs._known("seq.stack", "seq.map or seq.sum, or return the Ragged and stack it outside jit")
-        values, count = on_host(_forms.form_of(xs, "")).values, len(xs)
+        values, count = _forms.form_of(on_host(xs), "").values, len(xs)
     else:
         values, count = columns_of(xs, "xs")
     rows, valid = np.arange(count), np.ones(count, bool)
@@ -219,14 +219,10 @@ def split_key(key: jax.Array, like: Any) -> Any:
     """
     _forms.check_list(like, "seq.split_key")
     if _forms.is_sharded(like):
-        lists = _flatten.unwrap(like)
+        lists = _forms.shards_of(like)
         lengths = lists.offsets[:, -1:]
-        starts = jnp.cumsum(lengths, axis=0) - lengths
-        positions = ragged(
-            lists.holding(
-                starts + jnp.zeros_like(lists.owner) + np.arange(lists.capacity, dtype=np.int32)
-            )
-        )
+        firsts = jnp.cumsum(lengths, axis=0) - lengths + np.arange(lists.capacity, dtype=np.int32)
+        positions = ragged(lists.holding(firsts + jnp.zeros_like(lists.owner)))
     elif is_ragged(like):
         form = _forms.form_of(like, "")
         positions = _forms.holding(

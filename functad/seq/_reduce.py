@@ -14,7 +14,7 @@ from functad.seq._columns import Lists, at, dense, where
 from functad.seq._map import map as seq_map
 from functad.seq._ragged import Row, is_ragged, ragged
 from functad.seq._values import Opaque, lift
-from functad.tree._flatten import Treedef, flatten, show, unwrap
+from functad.tree._flatten import Treedef, flatten, show
 from functad.tree._leaves import is_traced
 from functad.tree._map import map as tree_map
 
@@ -95,7 +95,7 @@ def _reduce(how: str, xs: Any, initial: Any) -> Any:
         leaves, treedef = flatten(_stacked(xs, caller))
         return treedef.unflatten([getattr(jnp, how)(x, axis=0) for x in leaves])
     if _forms.is_sharded(xs):
-        lists = unwrap(xs)
+        lists = _forms.shards_of(xs)
         leaves, treedef = _numbers(lists.values, caller)
         count, ids = lists.offsets[:, -1].sum(), lists.owner.reshape(-1)
         merged = [x.reshape(-1, *x.shape[2:]) for x in leaves]

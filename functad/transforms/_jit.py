@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 import jax
 import jax.numpy as jnp
 
+from functad.transforms._mesh import with_auto_axes
 from functad.transforms._names import call_naming, function_name, resolve_argnums, warn
 from functad.tree._flatten import Treedef, Wrapped, flatten, unwrap, wrap
 from functad.tree._leaves import describe
@@ -60,6 +61,7 @@ def jit(f: Callable[P, R], *, donate_argnums: int | Sequence[int] = ()) -> Jitte
         mask = tuple(treedef.flatten_up_to(marks, "", lambda x: isinstance(x, bool)))
         return treedef, mask, *split_donated(leaves, mask)
 
+    @with_auto_axes
     @functools.wraps(f, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         inputs = split(args, kwargs)
@@ -74,7 +76,7 @@ def jit(f: Callable[P, R], *, donate_argnums: int | Sequence[int] = ()) -> Jitte
         inputs[0].check_static(name)
         return _Lowered(compiled.lower(*inputs), split, inputs[0])
 
-    wrapped.lower = lower  # type: ignore
+    wrapped.lower = with_auto_axes(lower)  # type: ignore
     return wrapped  # type: ignore
 
 

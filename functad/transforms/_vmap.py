@@ -91,8 +91,6 @@ def _check_sizes(flat: dict, axis_of: dict, name: Callable[[Any], str]) -> None:
     for (key, i), axis in axis_of.items():
         leaf = flat[key][0][i]
         if not -jnp.ndim(leaf) <= axis < jnp.ndim(leaf):
-            if flat[key][1].layout[i]:
-                raise ValueError(f"{name(key)} holds a Ragged. Map over its items with seq.map.")
             raise ValueError(
                 f"{where(key, i)} is {describe(leaf)}, which has no axis {axis} to map over. "
                 "Give it None in in_axes."
@@ -103,5 +101,10 @@ def _check_sizes(flat: dict, axis_of: dict, name: Callable[[Any], str]) -> None:
             "vmap found no array to map over. Pass one; for a Python list, use seq.map."
         )
     if len(sizes) > 1:
+        if ragged := [key for key, i in axis_of if flat[key][1].layout[i]]:
+            raise ValueError(
+                f"{name(ragged[0])} holds a Ragged, and the mapped sizes {list(sizes)} differ. "
+                "Map over its items with seq.map, or give it None in in_axes."
+            )
         found = " and ".join(f"{size} for {where(*place)}" for size, place in sizes.items())
         raise ValueError(f"The mapped axis has size {found}. Make them equal, or give one None.")

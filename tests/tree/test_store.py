@@ -1,0 +1,105 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors import numpy as safetensors
+
+import functad as fd
+from tests.tree.structs import Child, Colour, Plain
+
+
+def state(k):
+    return Plain(
+        {
+            "float": 0.1 * k,
+            "int": 2**40 * k,
+            "bool": bool(k),
+            "key": jax.random.key(k),
+            "half": jnp.full(2, 1.01 * k, jnp.bfloat16),
+            "host": np.full((1, 2), 0.1 * k),
+            Colour.RED: [Child(jnp.int32(k), 4 * k), None, "text", Colour.BLUE],
+        }
+    )
+
+
+def test_keys_and_encodings_never_change():
+    stored = {k: (str(v.dtype), v.tolist()) for k, v in fd.tree.to_dict(state(1)).items()}
+    assert stored == {
+        ".w['float']": ("float64", 0.1),
+        ".w['int']": ("int64", 2**40),
+        ".w['bool']": ("bool", True),
+        ".w['key']": ("uint32", [0, 1]),
+        ".w['half']": ("float32", [1.0078125, 1.0078125]),
+        ".w['host']": ("float64", [[0.1, 0.1]]),
+        ".w[<Colour.RED: 'r'>][0].w": ("int32", 1),
+        ".w[<Colour.RED: 'r'>][0].n": ("int64", 4),
+    }
+
+
+def test_keys_of_a_ragged_never_change():
+    packed = fd.pack(
+        [
+            {"xs": [1.0], "c": Colour.BLUE, "s": "a", "o": None},
+            {"xs": [], "c": Colour.RED, "s": "", "o": 2.0},
+        ]
+    )
+    stored = fd.tree.to_dict(packed)
+    assert {k: v.tolist()[:3] for k, v in stored.items() if v.ndim == 1} == {
+        ".offsets": [0, 2],
+        ".owner": [0, 0, 1],
+        ".values['xs'].offsets": [0, 1, 1],
+        ".values['xs'].owner": [0, 8, 8],
+        ".values['xs'].values": [1.0, 0.0, 0.0],
+        ".values['c'].code": [1, 0, 1],
+        ".values['o'].tag": [0, 1, 0],
+        ".values['o'].cases[1]": [0.0, 2.0, 0.0],
+    }
+    assert stored[".values['s'].utf8"][0].tolist() == [97] + [255] * 15
+    assert fd.unpack(fd.tree.from_dict(packed, stored)) == fd.unpack(packed)
+
+
+@pytest.mark.parametrize("medium", ["npz", "safetensors"])
+def test_round_trip_through_a_file(tmp_path, medium):
+    path = tmp_path / f"state.{medium}"
+    if medium == "npz":
+        np.savez(path, **fd.tree.to_dict(state(1)))
+        with np.load(path) as flat:
+            found = fd.tree.from_dict(state(0), flat)
+    else:
+        safetensors.save_file(fd.tree.to_dict(state(1)), path)
+        found = fd.tree.from_dict(state(0), safetensors.load_file(path))
+    for key, expected in state(1).w.items():
+        assert type(found.w[key]) is type(expected) and np.all(found.w[key] == expected)
+        assert getattr(found.w[key], "dtype", None) == getattr(expected, "dtype", None)
+
+
+def test_stored_arrays_are_copies():
+    host = np.ones(2)
+    stored = fd.tree.to_dict([host])
+    host[:] = 5
+    assert stored["[0]"].tolist() == [1, 1]
+
+
+def test_template_gives_the_sharding():
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), "x")
+    sharding = jax.sharding.NamedSharding(mesh, jax.P("x"))
+    for like in (
+        jnp.zeros(4, device=sharding),
+        jax.ShapeDtypeStruct((4,), "f4", sharding=sharding),
+    ):
+        assert fd.tree.from_dict([like], {"[0]": np.ones(4, "f4")})[0].sharding == sharding
+
+
+@pytest.mark.parametrize(
+    ("flat", "message"),
+    [
+        ({}, r"lacks \['\.w'\].*template"),
+        ({".w": np.ones(2, "f4"), ".v": np.ones(1)}, r"extra \['\.v'\]"),
+        ({".w": np.ones(3, "f4")}, r"\.w was saved with shape \(3,\).*needs \(2,\)"),
+        ({".w": np.full(2, 0.1)}, r"\.w was saved as float64\[2\].*float32"),
+        ({".w": np.ones(2, "i4")}, r"\.w was saved as int32"),
+    ],
+)
+def test_from_dict_is_strict(flat, message):
+    with pytest.raises(ValueError, match=message):
+        fd.tree.from_dict(Plain(jnp.zeros(2)), flat)
