@@ -128,7 +128,7 @@ def _own_cell(
         for node in sums:
             sites.total(node, placed)
 
-    return _plan.tiled(cell, grid, target, fill, len(sums), "own")
+    return _plan.tiled(cell, grid, target, fill, len(sums))
 
 
 def _field_gradients(
@@ -155,7 +155,7 @@ def _field_gradients(
             slabs = [slab for slab, _ in borders]
             arrays = arrays | {("border", i, k): x for k, (_, x) in enumerate(borders)}
     fill = lambda sites: _gather(sites, sent, cut, sums, inline, slabs)
-    return run(_plan.tiled(cell, grid, target, fill, len(sums), "gather"), arrays, target)
+    return run(_plan.tiled(cell, grid, target, fill, len(sums)), arrays, target)
 
 
 def _senders(cell: Cell, grid: Offset, offset: Offset, fold: bool) -> list[Offset]:
@@ -218,7 +218,9 @@ def _gather(
         sites.total(node, placed)
 
 
-def _fold(cell: Cell, grid: Offset, outside: Any, boxes: dict[int, Offset]) -> list[tuple[Slab, Any]]:
+def _fold(
+    cell: Cell, grid: Offset, outside: Any, boxes: dict[int, Offset]
+) -> list[tuple[Slab, Any]]:
     """What was sent outside the grid, as arrays to add to slabs of it."""
 
     def turn_in(low: Any, high: Any, axis: int) -> list[tuple[Slab, Any]]:

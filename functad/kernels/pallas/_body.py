@@ -60,6 +60,9 @@ class Target(abc.ABC):
     def convert(self, x: Any, dtype: np.dtype) -> Any:
         return lax.convert_element_type(x, dtype)
 
+    def bitcast(self, x: Any, dtype: np.dtype) -> Any:
+        return lax.bitcast_convert_type(x, dtype)
+
     def check(self, nodes: Sequence[Node]) -> None:  # noqa: B027
         """Raise `Unsupported` for an operation that this target lacks."""
 
@@ -80,6 +83,12 @@ class Kernel:
     @property
     def nodes(self) -> list[Node]:
         return needed([*(n for _, *nodes in self.stores for n in nodes), *self.sums.values()])
+
+    @property
+    def hoisted(self) -> list[Node]:
+        """What is computed once, before the steps."""
+        uniform = [node for node in self.nodes if node.uniform and self.steps > 1]
+        return uniform if sum(node.op == "shared" for node in uniform) <= _MAX_HOISTED else []
 
 
 def check_size(shape: Sequence[int]) -> None:
@@ -114,8 +123,10 @@ def _emit(target: Target, node: Node, args: list[Any], refs: dict[Any, Any]) -> 
     if op == "select":
         shape = max((np.shape(a) for a in args), key=len)
         return lax.select(*(a if np.shape(a) == shape else lax.broadcast(a, shape) for a in args))
-    # 16-bit floats are computed in 32 bits, and rounded only where a jump depends on the value.
     source = node.args[0].dtype
+    if op == "bitcast":
+        return target.convert(target.bitcast(target.convert(args[0], source), node.dtype), dtype)
+    # 16-bit floats are computed in 32 bits, and rounded only where a jump depends on the value.
     jumps = op in (*COMPARISONS, "floor", "ceil") or (op == "convert" and not is_float(dtype))
     if jumps and is_float(source) and source.itemsize < 4:
         args = [_round(target, a, source) for a in args]
@@ -139,9 +150,6 @@ def run(kernel: Kernel, arrays: dict[Any, Any], target: Target) -> tuple[list[An
         types.append(jax.ShapeDtypeStruct((rows, len(sums)), total))
     for x in (*types, *(arrays[name] for name in names)):
         check_size(x.shape)
-    hoisted = [node for node in nodes if node.uniform]
-    if kernel.steps == 1 or sum(node.op == "shared" for node in hoisted) > _MAX_HOISTED:
-        hoisted = []
 
     def stencil(block: Any, lane: Any, *refs: Any) -> None:
         in_refs, out_refs = dict(zip(names, refs, strict=False)), refs[len(names) :]
@@ -155,11 +163,13 @@ def run(kernel: Kernel, arrays: dict[Any, Any], target: Target) -> tuple[list[An
                     env[node] = _emit(target, node, [env[a] for a in node.args], in_refs)
             return env
 
-        outer = evaluate(hoisted, {})
+        outer = evaluate(kernel.hoisted, {})
 
         def step(i: Any, carry: list[Any]) -> list[Any]:
             thread = (block * np.int32(kernel.steps) + i) * np.int32(kernel.lanes) + lane
-            env = evaluate(nodes, {**outer, **dict(zip(sums, carry, strict=True)), "thread": thread})
+            env = evaluate(
+                nodes, {**outer, **dict(zip(sums, carry, strict=True)), "thread": thread}
+            )
             for out, *operands in kernel.stores:
                 index, value, mask = (spread(env[node]) for node in operands)
                 if value.dtype == BOOL:

@@ -1,5 +1,6 @@
 """JAX's elementwise primitives in terms of the few operations that every target has."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -130,6 +131,11 @@ RULES: dict[str, Callable[..., Node]] = {
     "lt_to": lambda x, y: less(x, y) | (is_nan(y) & ~is_nan(x)),
     "le_to": lambda x, y: (_number(x) <= _number(y)) | is_nan(y),
     "integer_pow": _integer_pow,
+    "polynomial": lambda x, *terms, **_: functools.reduce(lambda s, c: s * x + c, terms[::-1]),
+    "fmuladd": lambda x, y, z, **_: x * y + z,
+    "reciprocal": lambda x, **_: x.like(1) / x,
+    "exp2m1": lambda x, **_: (x * np.log(2)).apply("expm1"),
+    "log2p1": lambda x, **_: x.apply("log1p") / np.log(2),
     "square": lambda x: x * x,
     "one_minus_square": lambda x, **_: (x.like(1) - x) * (x + 1),
     "logistic": lambda x, **_: x.like(1) / (x.apply("neg").apply("exp") + 1),

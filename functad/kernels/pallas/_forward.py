@@ -33,7 +33,9 @@ def named(kind: str, arrays: Sequence[Any]) -> dict[tuple[str, int], Any]:
 
 # Jitted so that a stencil that is called many times is traced and lowered once.
 @functools.partial(jax.jit, static_argnames=("cell", "target"))
-def forward(cell: Cell, shared: Sequence[Any], fields: Sequence[Any], *, target: Target) -> list[Any]:
+def forward(
+    cell: Cell, shared: Sequence[Any], fields: Sequence[Any], *, target: Target
+) -> list[Any]:
     """The cell's outputs at every cell, each of shape grid + its own."""
     check(cell, target)
     grid = fields[0].shape[: cell.ndim]
@@ -49,7 +51,7 @@ def forward(cell: Cell, shared: Sequence[Any], fields: Sequence[Any], *, target:
 
     found = {}
     if outs:
-        kernel = _plan.tiled(cell, grid, target, fill, 0, "forward")
+        kernel = _plan.tiled(cell, grid, target, fill)
         results, _ = run(kernel, named("shared", shared) | named("field", fields), target)
         found = dict(zip(outs, results, strict=True))
     return [

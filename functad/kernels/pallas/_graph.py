@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from functad.kernels._cell import Unsupported
+from functad.transforms._jaxpr import source_line
 
 BOOL, INT = np.dtype(bool), np.dtype(np.int32)
 COMPARISONS = ("eq", "lt", "le")
@@ -188,6 +189,11 @@ def _factor(x: Node) -> Node:
         if x.op in ("mul", "div") and x.args[0].uniform != x.args[1].uniform:
             x = x.args[1] if x.args[0].uniform else x.args[0]
     return x
+
+
+def lacking(what: str, eqn: Any) -> Unsupported:
+    line = source_line(eqn)
+    return Unsupported(f"Pallas kernels lack {what}" + (f", at {line}" if line else ""))
 
 
 def too_large(what: str) -> Unsupported:

@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from functad.kernels._cell import Unsupported
-from functad.kernels.pallas._graph import BOOL, INT, Graph, Node, array
-from functad.transforms._jaxpr import source_line
+from functad.kernels.pallas._graph import BOOL, INT, Graph, Node, array, lacking
 
 # The places at which a window may start, each with the condition on which it does.
 Starts = list[tuple[tuple[int, ...], Node]]
@@ -90,7 +88,11 @@ def dynamic_update_slice(
 
 
 def gather(graph: Graph, eqn: Any, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    dims, sizes, aval = eqn.params["dimension_numbers"], eqn.params["slice_sizes"], eqn.outvars[0].aval
+    dims, sizes, aval = (
+        eqn.params["dimension_numbers"],
+        eqn.params["slice_sizes"],
+        eqn.outvars[0].aval,
+    )
     clip = eqn.params["mode"].name != "FILL_OR_DROP"
     fill = None if clip else graph.const(eqn.params["fill_value"], aval.dtype)
     out = np.empty(aval.shape, object)
@@ -108,7 +110,9 @@ def scatter(combine: Callable[[Node, Node], Node]) -> Callable[..., np.ndarray]:
     ) -> np.ndarray:
         dims, out = eqn.params["dimension_numbers"], x.copy()
         clip = eqn.params["mode"].name == "CLIP"
-        view = np.moveaxis(updates, dims.update_window_dims, range(-len(dims.update_window_dims), 0))
+        view = np.moveaxis(
+            updates, dims.update_window_dims, range(-len(dims.update_window_dims), 0)
+        )
         batch = dims.operand_batching_dims, dims.scatter_indices_batching_dims
         for at, start in _index_vectors(graph, indices, dims.scatter_dims_to_operand_dims, *batch):
             update = np.expand_dims(view[(*at, ...)], (*dims.inserted_window_dims, *batch[0]))
@@ -132,5 +136,5 @@ def set_at(graph: Graph, eqn: Any, *args: np.ndarray) -> np.ndarray:
     # `.at[].apply(f)` is the same primitive, with a function that is not "take the update".
     fun = eqn.params["update_jaxpr"]
     if fun is not None and fun.outvars[0] is not fun.invars[-1]:
-        raise Unsupported(f"Pallas kernels lack `.at[].apply`, at {source_line(eqn)}")
+        raise lacking("`.at[].apply`", eqn)
     return scatter(lambda _, new: new)(graph, eqn, *args)

@@ -1,8 +1,8 @@
 """Launching by Mosaic GPU.
 
-Each thread runs the body on scalars of its own, as in CUDA. Pallas has no way to say "load from
-this thread's address", so that and a few like it are written with `inline_mgpu`. They are what lets
-a kernel read the caller's arrays as they are, with no padded copy.
+Each thread runs the body on scalars of its own, as in CUDA. So a thread can load from any address,
+and a kernel reads the caller's arrays as they are, with no padded copy. What Pallas has no word for
+(the thread's number, a masked store, a warp's sum, CUDA's maths library) uses `inline_mgpu`.
 """
 
 import dataclasses
@@ -40,10 +40,6 @@ def _inline(fun: Callable[..., Any], dtype: Any, *args: Any, ref: Any = None) ->
             return mgpu.FragmentedArray.splat(out, (), is_signed=mgpu.utils.is_signed(dtype))
 
     return call(*refs, *args)
-
-
-def _index(i: Any) -> list[Any]:
-    return [arith.index_castui(ir.IndexType.get(), i)]
 
 
 def _divide(x: Any, y: Any) -> Any:
@@ -99,12 +95,12 @@ class Mosaic(Target):
         )(*args)
 
     def load(self, ref: Any, index: Any) -> Any:
-        return _inline(lambda ref, i: memref.load(ref, _index(i)), ref.dtype, index, ref=ref)
+        return ref[index]
 
     def store(self, ref: Any, index: Any, value: Any, mask: Any) -> None:
         def store(ref: Any, index: Any, value: Any, mask: Any) -> None:
             with mgpu.when(mask):
-                memref.store(value, ref, _index(index))
+                memref.store(value, ref, [arith.index_cast(ir.IndexType.get(), index)])
 
         _inline(store, None, index, value, mask, ref=ref)
 
@@ -129,6 +125,9 @@ class Mosaic(Target):
         if op in _DIRECT:
             return _inline(_DIRECT[op], dtype, *args)
         return super().apply(op, *args)
+
+    def bitcast(self, x: Any, dtype: np.dtype) -> Any:
+        return _inline(lambda x: arith.bitcast(mgpu.utils.dtype_to_ir_type(dtype), x), dtype, x)
 
     def convert(self, x: Any, dtype: np.dtype) -> Any:
         # Pallas's own conversions assume vectors for some types, and Hopper for others.

@@ -1,20 +1,22 @@
 """The choices that affect only speed: what to store, which sums go together, and tile sizes."""
 
 import collections
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
 from functad.kernels._cell import Cell
 from functad.kernels.pallas._body import MAX_ELEMENTS, Kernel, Target
 from functad.kernels.pallas._elementwise import LIBRARY
-from functad.kernels.pallas._graph import Node, is_float, needed
+from functad.kernels.pallas._graph import BOOL, Node, is_float, needed
 from functad.kernels.pallas._sites import Offset, Sites
 
 MAX_SUMS = 64  # Running sums that a thread keeps in registers.
 _STORE_COST = 120  # Writing a value and reading it back takes as long as this many operations.
-_TILE_NODES = 3_000  # A larger kernel gets a smaller tile.
+_TILE_NODES = 5_000  # A larger kernel gets a smaller tile.
 _THREADS = 2**18  # Enough to fill any GPU several times over.
-TUNE: dict = {}
+_REGISTERS = (64, 128, 168, 255)  # The steps at which fewer threads fit on a core.
+_SPARE = 32  # Registers for addresses, and for loads issued ahead.
 
 
 def cost(nodes: Sequence[Node]) -> int:
@@ -95,30 +97,53 @@ def group(sums: Sequence[Node], cut: Sequence[Node]) -> list[tuple[list[Node], l
 
 def pack(stored: Sequence[Node], grid: Offset) -> list[list[Node]]:
     """Stored values as the channels of a few arrays, so that one load brings several."""
-    width = min(TUNE.get("pack", 4), MAX_ELEMENTS // math.prod(grid))
+    width = min(4, MAX_ELEMENTS // math.prod(grid))
     by_type = collections.defaultdict(list)
     for node in stored:
         by_type[node.dtype].append(node)
     return [same[i : i + width] for same in by_type.values() for i in range(0, len(same), width)]
 
 
-def tiled(
-    cell: Cell, grid: Offset, target: Target, fill: Callable[[Sites], None], num_sums: int, kind: str
-) -> Kernel:
-    """The kernel that `fill` makes, with the largest tile that pays."""
+def live_values(kernel: Kernel) -> int:
+    """The most values that a thread holds at once, if it computes them in the order given."""
+    nodes = kernel.nodes
+    kept = {*kernel.sums.values(), *kernel.hoisted, *(n for _, *ns in kernel.stores for n in ns)}
+    uses = collections.Counter(arg for node in nodes for arg in node.args)
+    ends = dict.fromkeys(kept, len(nodes))
+    change = [0] * (len(nodes) + 1)
+    for i, node in reversed(list(enumerate(nodes))):
+        # A product that is used once becomes part of a multiply-add, and needs no register.
+        fused = node.op == "mul" and uses[node] == 1 and node not in kept
+        for arg in node.args:
+            ends[arg] = max(ends.get(arg, 0), ends[node] if fused else i)
+        if node.op != "const" and node.dtype != BOOL and not fused:
+            size = max(node.dtype.itemsize // 4, 1)
+            change[0 if node.op == "sum" or (node.uniform and node in kept) else i] += size
+            change[ends[node]] -= size
+    return max(itertools.accumulate(change))
 
-    def attempt(tile: Offset, registers: int) -> Kernel:
-        lanes = target.lanes(registers)
-        # More steps leave fewer partial sums to add and to store.
-        steps = min(math.prod(grid) // (math.prod(tile) * TUNE.get("threads", _THREADS)), 64)
-        steps = max(steps, min(num_sums // 4, 16), 1) if num_sums else TUNE.get(kind + "_steps", 1)
-        fill(sites := Sites(cell, grid, tile, steps, lanes))
+
+def tiled(
+    cell: Cell, grid: Offset, target: Target, fill: Callable[[Sites], None], num_sums: int = 0
+) -> Kernel:
+    """The kernel that `fill` makes, with the largest tile whose values stay in registers."""
+
+    def attempt(cells: int, registers: int = _REGISTERS[-1]) -> Kernel:
+        steps = 1
+        if num_sums:  # More steps leave fewer partial sums to add and to store.
+            steps = min(math.prod(grid) // (cells * _THREADS), 64)
+            steps = max(steps, min(num_sums // 4, 16), 1)
+        tile = (cells, *(1 for _ in grid[1:]))
+        fill(sites := Sites(cell, grid, tile, steps, target.lanes(registers)))
         return sites.kernel
 
-    kernel = attempt((1,) * len(grid), 255)
-    if math.prod(grid) < target.tile_from or len(grid) == 1:
-        return kernel
-    if kind in TUNE:
-        return attempt(*TUNE[kind])
-    cells = min(_TILE_NODES // len(kernel.nodes), 4, grid[0])
-    return attempt((cells, *(1,) * (len(grid) - 1)), 255 if num_sums > 16 else 128) if cells > 1 else kernel
+    single = attempt(1)
+    if math.prod(grid) < target.tile_from:
+        return single
+    # A tile lies along the first axis; with only one axis, that would scatter a warp's loads.
+    most = min(grid[0], _TILE_NODES // len(single.nodes)) if len(grid) > 1 else 1
+    for cells in (n for n in (4, 2, 1) if n <= most):
+        need = live_values(attempt(cells)) + _SPARE
+        if need <= _REGISTERS[-1]:
+            return attempt(cells, min(n for n in _REGISTERS if n >= need))
+    return single

@@ -17,8 +17,8 @@ from functad import _compat
 from functad.kernels._cell import Cell, Unsupported
 from functad.kernels.pallas import _elementwise, _indexing
 from functad.kernels.pallas._elementwise import add, equal, is_nan, less, maximum, minimum, multiply
-from functad.kernels.pallas._graph import BOOL, MAX_NODES, Graph, Node, array, too_large
-from functad.transforms._jaxpr import abstract, evaluate, source_line
+from functad.kernels.pallas._graph import BOOL, MAX_NODES, Graph, Node, array, lacking, too_large
+from functad.transforms._jaxpr import abstract, evaluate
 
 _MAX_TRIPS = 2_000
 _DTYPES = {"bool", "float16", "bfloat16", "float32", "float64"} | {
@@ -89,7 +89,7 @@ def _run(graph: Graph, jaxpr: Any, args: Sequence[np.ndarray]) -> list[np.ndarra
     def rule(eqn: Any, inputs: list[Any]) -> list[np.ndarray]:
         name = eqn.primitive.name
         if name not in _RULES:
-            raise Unsupported(f"Pallas kernels lack the operation `{name}`, at {source_line(eqn)}")
+            raise lacking(f"the operation `{name}`", eqn)
         for var in eqn.outvars:
             _check_type(var.aval)
         inputs = [lift(x, var.aval) for x, var in zip(inputs, eqn.invars, strict=True)]
@@ -232,7 +232,14 @@ def _platform_index(graph: Graph, eqn: Any) -> Node:
     for i, names in enumerate(eqn.params["platforms"]):
         if names is None or "cuda" in names:
             return graph.const(i)
-    raise Unsupported(f"`platform_dependent` has no branch for CUDA, at {source_line(eqn)}")
+    raise lacking("a branch for CUDA in `platform_dependent`", eqn)
+
+
+def _bitcast(graph: Graph, eqn: Any, x: np.ndarray) -> np.ndarray:
+    aval = eqn.outvars[0].aval
+    if aval.shape != x.shape:
+        raise lacking("a bitcast between sizes", eqn)
+    return _map(lambda node: graph.apply("bitcast", node, dtype=aval.dtype), x)
 
 
 def _empty(graph: Graph, eqn: Any) -> np.ndarray:
@@ -265,9 +272,7 @@ def _while(graph: Graph, eqn: Any, *args: np.ndarray) -> list[np.ndarray]:
         if all(node.equals(False) for node in go.flat):
             return carry
         if not all(node.equals(True) for node in go.flat):
-            raise Unsupported(
-                f"Pallas kernels lack `while` with a bound that is not fixed, at {source_line(eqn)}"
-            )
+            raise lacking("`while` with a bound that is not fixed", eqn)
         carry = _run(graph, eqn.params["body_jaxpr"], [*args[first:second], *carry])
     raise too_large(f"a loop of more than {_MAX_TRIPS:,} steps unrolled")
 
@@ -278,11 +283,13 @@ def _reshape(x: np.ndarray, *, dimensions: Any, **_: Any) -> np.ndarray:
 
 # Results are given the shape of the equation's output afterwards, so rules need only the order.
 _SAME = ("squeeze", "copy", "stop_gradient", "name", "pvary", "reshard", "sharding_constraint")
+_SAME += ("stage",)
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
 _RULES: dict[str, Callable[..., Any]] = {
     **{name: _each(fun) for name, fun in _elementwise.RULES.items()},
     **dict.fromkeys(_SAME, _move(lambda x, **_: x)),
     **dict.fromkeys(_CALLS, _call),
+    "device_put": _move(lambda *xs, **_: xs),
     "optimization_barrier": _move(lambda *xs: xs),
     "reshape": _move(_reshape),
     "broadcast_in_dim": _move(_broadcast),
@@ -295,6 +302,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "unstack": _move(lambda x, *, axis: list(np.moveaxis(x, axis, 0))),
     "split": _move(lambda x, *, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis)),
     "iota": _iota,
+    "bitcast_convert_type": _bitcast,
     "empty": _empty,
     "empty2": _empty,
     "platform_index": _platform_index,
@@ -314,6 +322,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "reduce_min": _reduce(minimum, 0),
     "reduce_and": _reduce(lambda a, b: a & b, -1),
     "reduce_or": _reduce(lambda a, b: a | b, 0),
+    "reduce_xor": _reduce(lambda a, b: a.apply("xor", b), 0),
     "argmax": _arg_best(lambda a, b: less(b, a)),
     "argmin": _arg_best(less),
     "cumsum": _cumulative(add),

@@ -89,7 +89,9 @@ class Sites:
     def load(self, name: Any, dtype: Any, offset: Offset, channel: int = 0, width: int = 1) -> Node:
         return self.graph.node("load", dtype, name, (self.address(offset) * width + channel,))
 
-    def border(self, name: Any, dtype: Any, slab: Slab, offset: Offset, at: int, width: int) -> Node:
+    def border(
+        self, name: Any, dtype: Any, slab: Slab, offset: Offset, at: int, width: int
+    ) -> Node:
         """Channel `at` of an array that covers only a slab of the grid, and 0 outside it."""
         axis, start, size = slab
         index, within = self.graph.const(0), self.true

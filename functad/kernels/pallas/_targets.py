@@ -26,7 +26,9 @@ def _default_device() -> Any:
         real = jax.local_devices(backend="cuda")[0]
     except RuntimeError:
         return abstract
-    return real if abstract is None or abstract.device_kind in ("cpu", real.device_kind) else abstract
+    return (
+        real if abstract is None or abstract.device_kind in ("cpu", real.device_kind) else abstract
+    )
 
 
 def _capability(device: Any) -> tuple[int, ...]:

@@ -13,6 +13,8 @@ from functad.kernels import pallas
 from functad.kernels._cell import Cell
 
 F32 = np.float32
+# On a CPU, optimising these programs takes far longer than running them.
+QUICKLY = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +54,9 @@ def reference(case, shared, fields):
     """Build every window, and map the cell over them."""
     mode = {"zero": "constant"}.get(case.boundary, case.boundary)
     cells, window = np.prod(case.grid), tuple(2 * r + 1 for r in case.radius)
-    numbers = np.pad(np.arange(1, cells + 1).reshape(case.grid), [(r, r) for r in case.radius], mode)
+    numbers = np.pad(
+        np.arange(1, cells + 1).reshape(case.grid), [(r, r) for r in case.radius], mode
+    )
     numbers = np.lib.stride_tricks.sliding_window_view(numbers, window).reshape(-1, *window)
     rows = [jnp.reshape(x, (cells, *x.shape[len(window) :])) for x in fields]
     windows = [jnp.concatenate([jnp.zeros_like(x[:1]), x])[numbers] for x in rows]
@@ -96,8 +100,8 @@ def check(case, target, wanted=None, backward=pallas.backward):
         grads = [x if flag else None for x, flag in zip(sum(grads, []), wanted, strict=True)]
         return reference(case, shared, fields), grads
 
-    run = jax.jit(run)
-    got, again, want = run(*args), run(*args), jax.jit(expected)(*args)
+    run, expected = (jax.jit(f, compiler_options=QUICKLY) for f in (run, expected))
+    got, again, want = run(*args), run(*args), expected(*args)
     assert jax.tree.structure(got) == jax.tree.structure(want)
     tolerance = {2: 2e-2, 4: 2e-5, 8: 1e-12}[np.dtype(case.dtype).itemsize]
     for x, y, z in zip(*map(jax.tree.leaves, (got, again, want)), strict=True):
@@ -135,7 +139,8 @@ def library(x):
 def steps(x):
     a = x[0] * 3
     whole = [jnp.floor(a), jnp.ceil(a), jnp.round(a), jnp.round(jnp.floor(a) + 0.5), jnp.sign(a)]
-    return jnp.stack(whole) * x[1], jnp.clip(a, -1, x[2] ** 2), jnp.isfinite(a), a.astype(np.int32)
+    whole_numbers = a.astype(np.int32), jnp.signbit(a)
+    return jnp.stack(whole) * x[1], jnp.clip(a, -1, x[2] ** 2), jnp.isfinite(a), *whole_numbers
 
 
 def activations(x):

@@ -1,14 +1,12 @@
 """Both launchers on a real GPU."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from functad.kernels import pallas
 from functad.kernels.pallas._mosaic import Mosaic
 from functad.kernels.pallas._triton import Triton
-from tests.kernels.pallas.cases import CASES, DIFFUSION, NETWORK, SMALL_NETWORK, both_passes, check
+from tests.kernels.pallas.cases import CASES, DIFFUSION, NETWORK, SMALL_NETWORK, check
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:The Pallas Triton backend")]
 
@@ -33,7 +31,9 @@ def test_cells_agree_with_plain_jax(launcher, name):
 
 @pytest.mark.parametrize("boundary", ["zero", "edge", "reflect", "wrap"])
 @pytest.mark.parametrize(
-    "case", [DIFFUSION.but(grid=(37, 45, 131)), SMALL_NETWORK.but(grid=(1031, 1029))], ids=["3", "2"]
+    "case",
+    [DIFFUSION.but(grid=(37, 45, 131)), SMALL_NETWORK.but(grid=(1031, 1029))],
+    ids=["3", "2"],
 )
 def test_boundaries_with_tiles(launcher, case, boundary):
     check(case.but(boundary=boundary), launcher(tile_from=0))
@@ -44,5 +44,3 @@ def test_float64(launcher, name, x64):
     if launcher is Triton and name == "library":
         pytest.skip("Triton has no erf in float64")
     check(CASES[name].but(dtype=np.float64), launcher())
-
-

@@ -64,7 +64,11 @@ def test_the_network_needs_under_12_volumes_of_temporary_memory():
     cell, shared, _ = NETWORK.build()
     x = jax.ShapeDtypeStruct((64, 64, 64), np.float32)
     back = lambda x: pallas.backward(cell, shared, [x], [x], [True] * 4, target=Mosaic())
-    kernels = [e for e in equations(jax.make_jaxpr(back)(x)) if "grid_mapping" in e.params or "meshes" in e.params]
+    kernels = [
+        e
+        for e in equations(jax.make_jaxpr(back)(x))
+        if "grid_mapping" in e.params or "meshes" in e.params
+    ]
     written = sum(var.aval.size for eqn in kernels for var in eqn.outvars) / x.size
     assert 9 < written < 12  # The gradient itself included.
 

@@ -1,0 +1,123 @@
+"""Compile the stencil kernels with the real GPU compiler, on a machine with no GPU.
+
+For an A100, an L4 and an H100, this prints each kernel's registers and spills, and fails if the PTX
+of any kernel, XLA's included, has an atomic. It needs JAX 0.11.2 or newer, and of the same version:
+
+    pip install jax-cuda13-plugin jax-cuda13-pjrt nvidia-cuda-nvcc nvidia-cuda-nvdisasm absl-py
+    python benchmarks/compile_kernels.py
+"""
+
+import argparse
+import contextlib
+import os
+import pathlib
+import re
+import subprocess
+import sys
+import tempfile
+from unittest import mock
+
+import jax
+from jax.experimental import topologies
+
+GPUS = {"A100": (8, 0), "L4": (8, 9), "H100": (9, 0)}
+DESCRIPTION = """
+gpu_device_info {{
+  threads_per_block_limit: 1024 threads_per_warp: 32 shared_memory_per_block: 49152
+  shared_memory_per_block_optin: 101376 shared_memory_per_core: 102400 threads_per_core_limit: 1536
+  core_count: 100 fpus_per_core: 128 block_dim_limit_x: 2147483647 block_dim_limit_y: 65535
+  block_dim_limit_z: 65535 memory_bandwidth: 2000000000000 l2_cache_size: 41943040
+  clock_rate_ghz: 1.5 device_memory_size: 16000000000 registers_per_core_limit: 65536
+  registers_per_block_limit: 65536
+  cuda_compute_capability {{ major: {0} minor: {1} {features} }}
+}}
+platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 12 }} runtime_version {{ major: 13 }}
+device_description_str: "NVIDIA {name}"
+"""
+ATOMIC = re.compile(r"^\s*(@\S+\s+)?(atom|red)\.", re.MULTILINE)
+
+
+@contextlib.contextmanager
+def pretend(name):
+    """Compile for a GPU that is not here. Gives the function that compiles."""
+    features = "feature_extension: ACCELERATED_FEATURES" if GPUS[name] >= (9, 0) else ""
+    config = DESCRIPTION.format(*GPUS[name], features=features, name=name)
+    gpu = topologies.get_topology_desc(platform="cuda", target_config=config, topology="1x1x1")
+    sharding = jax.sharding.SingleDeviceSharding(gpu.devices[0])
+    device = jax.sharding.AbstractDevice(f"NVIDIA {name}", None, "cuda")
+
+    def compile_(jitted, *args):
+        placed = lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+        return jitted.lower(*jax.tree.map(placed, args)).compile()
+
+    with (
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)),
+        # With no real device to ask, Mosaic GPU would assume an H100.
+        mock.patch(
+            "jax.experimental.mosaic.gpu.utils._infer_arch", lambda: GPUS[name], create=True
+        ),
+    ):
+        yield compile_
+
+
+def compile_model(gpu, model, size):
+    """In a process of its own: print the temporary memory, in volumes."""
+    import _stencil_models as models
+
+    model, x = models.MODELS[model], jax.ShapeDtypeStruct((size,) * 3, "float32")
+    with pretend(gpu) as compile_:
+        compiled = compile_(models.jax_step(model.stencil("pallas")), model.params, x)
+    print(compiled.memory_analysis().temp_size_in_bytes / (4 * x.size))
+
+
+def report(gpu, model, size):
+    with tempfile.TemporaryDirectory() as folder:
+        env = os.environ | {
+            "JAX_PLATFORMS": "cpu",
+            "XLA_FLAGS": f"--xla_dump_to={folder}/xla --xla_dump_emitter_re=.*",
+            "MOSAIC_GPU_DUMP_TO": folder,
+            "MOSAIC_GPU_DUMP_PTX": "1",
+            "MOSAIC_GPU_DUMP_PTXAS": "1",
+        }
+        command = [sys.executable, __file__, "--size", str(size), "--one", gpu, model]
+        done = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True)
+        read = lambda pattern: [p.read_text() for p in sorted(pathlib.Path(folder).glob(pattern))]
+        kernels, others, logs = read("*.ptx"), read("xla/*.ptx"), "".join(read("*.ptxas"))
+    registers = re.findall(r"Used (\d+) registers", logs)
+    spills = re.findall(r"(\d+) bytes spill stores", logs)
+    if not (others and kernels and len(kernels) == len(registers) == len(spills)):
+        sys.exit(f"The compiler left no PTX or no report for {model} on the {gpu}.")
+    atomics = sum(len(ATOMIC.findall(text)) for text in kernels + others)
+    volumes = float(done.stdout.split()[-1])
+    return gpu, model, " ".join(registers), " ".join(spills), volumes, atomics
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--gpus", nargs="+", choices=GPUS, default=list(GPUS))
+    parser.add_argument("--size", type=int, default=256, help="the volume's side")
+    parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.one:
+        return compile_model(*args.one, args.size)
+
+    from _harness import table
+
+    rows = [
+        report(gpu, model, args.size) for gpu in args.gpus for model in ("network", "diffusion")
+    ]
+    header = [
+        "GPU",
+        "cell",
+        "registers, by kernel",
+        "bytes spilled",
+        "temporary volumes",
+        "atomics",
+    ]
+    table(f"Value and both gradients on {args.size}^3, JAX {jax.__version__}", header, rows)
+    if any(row[-1] for row in rows):
+        sys.exit("The PTX has atomics.")
+
+
+if __name__ == "__main__":
+    main()
