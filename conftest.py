@@ -1,6 +1,7 @@
 """Settings shared by the tests and the docstring examples."""
 
 import importlib.util
+import os
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ import functad as fd
 
 collect_ignore_glob = [] if importlib.util.find_spec("torch") else ["functad/interop/*"]
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test processes share a GPU.
 jax.config.update("jax_num_cpu_devices", 4)  # For the sharding tests.
 jax.config.update("jax_default_matmul_precision", "highest")  # A GPU's default is too coarse.
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from functad.seq import _scope
+from functad.seq._body import body_of
 from functad.seq._check import fail_if
 from functad.seq._collective import Op
 from functad.seq._columns import (
@@ -29,7 +30,7 @@ from functad.seq._columns import (
     window,
     zero_unless,
 )
-from functad.seq._lanes import Body, guard
+from functad.seq._lanes import guard
 from functad.seq._pack import columns_of
 from functad.seq._ragged import Inner, Ragged, Row, contents, is_ragged, ragged
 from functad.seq._values import Opaque
@@ -131,7 +132,7 @@ def when(live: Any, fun: Callable[[], Any]) -> Any:
     traced = trace(fun)
     closure = traced.closure
     flags = column_flags(traced.out, len(traced.jaxpr.out_avals))
-    body = Body.of(traced.jaxpr, [_scope.is_item(x) for x in closure], flags)
+    body = body_of(traced.jaxpr, [_scope.is_item(x) for x in closure], flags)
     return traced.out.unflatten(forwarded(traced, closure, guard(body, live, closure)))
 
 

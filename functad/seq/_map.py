@@ -9,10 +9,11 @@ import jax
 import numpy as np
 
 from functad.seq import _forms, _scope
+from functad.seq._body import body_of
 from functad.seq._check import fail_if
 from functad.seq._collective import Op, refuse_batched_columns
 from functad.seq._columns import Lists, at, is_lists, join, map_columns, zero_unless
-from functad.seq._lanes import Body, run_lanes
+from functad.seq._lanes import run_lanes
 from functad.seq._ragged import Inner, Row, contents, is_ragged, ragged
 from functad.seq._values import lift
 from functad.transforms._jaxpr import abstract, trace
@@ -97,7 +98,7 @@ class _Element:
             for flag in ([False] * len(flatten(x)[0]) if is_lists(x) else [True])
         ]
         column_out = _forms.column_flags(traced.out, len(traced.jaxpr.out_avals))
-        self.body = Body.of(traced.jaxpr, is_item + [False] * len(self.columns), column_out)
+        self.body = body_of(traced.jaxpr, is_item + [False] * len(self.columns), column_out)
         self.depth, self.capacity = depth, lists.capacity
 
     def run(self, live: Any, closure: list, by_slot: list[bool], columns: list) -> list[Any]:

@@ -265,6 +265,17 @@ def custom_vjp_over_a_list(s, p, m):
     return s.sum(s.map(jnp.sin, scale(p["a"], s.map(lambda row: row @ p["w"], m.cloud))))
 
 
+@program
+def fd_loop_over_layers(s, p, m):
+    def layer(_, state):
+        h, shared = state
+        return s.map(lambda x: jnp.sin(x * shared + s.mean(h)), h), shared * p["a"]
+
+    loop = (lambda f, x, _: f(1, f(0, x))) if s.length is len else fd.loop
+    h, shared = loop(layer, (s.map(lambda row: row @ p["w"], m.cloud), p["a"]), 2)
+    return s.sum(h) * shared
+
+
 @pytest.mark.parametrize("model", PROGRAMS, ids=lambda f: f.__name__)
 def test_packed_and_plain_agree_with_a_loop(model):
     check(model, PARAMS, molecules())

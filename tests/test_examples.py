@@ -1,0 +1,32 @@
+"""The examples and notebooks run from start to end. Selected by `make examples`."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.example
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+# What an example must print: a pattern for a number, and its least and greatest value.
+PROMISES = {
+    "molecules.py": [(r"Test RMSE: ([\d.]+)", 0, 0.75), (r"Compiles of the step: (\d+)", 1, 3)],
+}
+
+
+@pytest.mark.parametrize("script", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
+def test_example_runs(script, tmp_path):
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout, done.stderr[-3000:]
+    for pattern, least, most in PROMISES.get(script.name, []):
+        assert least <= float(re.search(pattern, done.stdout)[1]) <= most, done.stdout
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.ipynb")), ids=lambda path: path.name)
+def test_notebook_runs_and_draws(path, tmp_path):
+    command = [sys.executable, "-m", "nbconvert", "--execute", "--to", "html", path]
+    done = subprocess.run([*command, "--output-dir", tmp_path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert 'src="data:image/png' in (tmp_path / f"{path.stem}.html").read_text()
