@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from _harness import machine, race, table
 
-CALLS = 10  # Queued together, so that the time is the GPU's and not that of waiting for it.
+CALLS = 20  # Queued together, so that the time is the GPU's and not that of waiting for it.
 
 
 def _shift(x, axis, step):
@@ -72,11 +72,13 @@ GPU_FORMS = {
 }
 
 
-def agree(name, got, want):
-    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        a, b = (np.asarray(x.cpu() if hasattr(x, "cpu") else x) for x in (a, b))
-        error = np.linalg.norm(a - b) / np.linalg.norm(b)
-        assert error < 1e-2, f"{name} differs from the stencil by {error:.2g}"
+def difference(got, want):
+    """The largest relative error, in the 2-norm, of the value or of a gradient."""
+    host = lambda tree: [
+        np.asarray(x.cpu() if hasattr(x, "cpu") else x) for x in jax.tree.leaves(tree)
+    ]
+    pairs = zip(host(got), host(want), strict=True)
+    return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]))
 
 
 def queued(step, *args):
@@ -108,14 +110,20 @@ def compare(name, size, torch_compile):
         for key, form in peers.items() if torch.cuda.is_available() else ():
             contenders[key] = queued(models.torch_step(form, params, x, "cuda"))
     want = steps["fd.stencil"](*args)
-    for key, run in contenders.items():
-        agree(key, run(), want)
+    errors = {key: difference(run(), want) for key, run in contenders.items()}
+    # Forms with no matrix product are in float32 too. Those with one are as much as 1% off.
+    assert errors["JAX, unrolled" if name == "network" else "JAX, slices"] < 1e-4, errors
+    assert all(error < 0.1 for error in errors.values()), errors
 
     contenders["a copy of the volume"] = queued(jax.jit(jnp.copy), x)
     times = {key: t / CALLS for key, t in race(contenders, seconds=0.3, rounds=3).items()}
     ours = times["fd.stencil"]
-    rows = [(key, t * 1e3, t / ours, memory.get(key, "")) for key, t in times.items()]
-    table(f"{name}, {size}^3", ["form", "ms", "time / stencil's", "temporary volumes"], rows)
+    rows = [
+        (key, t * 1e3, t / ours, memory.get(key, ""), errors.get(key, ""))
+        for key, t in times.items()
+    ]
+    header = ["form", "ms", "time / stencil's", "temporary volumes", "difference"]
+    table(f"{name}, {size}^3", header, rows)
     best = min(plain, key=times.__getitem__)
     print(f"\n{times[best] / ours:.2f} times the speed of the best plain form ({best}).")
 

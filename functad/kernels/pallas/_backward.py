@@ -194,7 +194,8 @@ def _gather(
                     term = (i, channel, site), to[offset], sender, offset
                     columns[shifted(site, sender)[1:]].append(term)
     totals: dict[Any, Node] = {}
-    for _, terms in sorted(columns.items(), key=lambda column: column[0][::-1]):
+    columns.setdefault(own := (0,) * (cell.ndim - 1), [])
+    for column, terms in sorted(columns.items(), key=lambda item: item[0][::-1]):
         jobs = collections.defaultdict(list)
         for (_, _, site), node, sender, _ in terms:
             jobs[shifted(site, sender)].append(node)
@@ -203,6 +204,10 @@ def _gather(
             term = placed[node, shifted(key[2], sender)]
             total = totals.get(key, term.like(0))
             totals[key] = arrives(key[2], sender, offset).select(total + term, total)
+        if column == own:
+            placed = sites.place(dict.fromkeys(sites.tile, sums), {})
+            for node in sums:
+                sites.total(node, placed)
 
     for i, channels in sent.items():
         aval, width = cell.jaxpr.in_avals[i], len(channels)
@@ -213,9 +218,6 @@ def _gather(
                 total += sites.border(("border", i, k), wide, slab, site, channel, width)
             totals[i, channel, site] = total
         sites.output(aval.shape[cell.ndim :], aval.dtype, lambda *at, i=i: totals[i, *at])
-    placed = sites.place(dict.fromkeys(sites.tile, sums), {})
-    for node in sums:
-        sites.total(node, placed)
 
 
 def _fold(

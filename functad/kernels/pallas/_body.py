@@ -155,10 +155,10 @@ def run(kernel: Kernel, arrays: dict[Any, Any], target: Target) -> tuple[list[An
         in_refs, out_refs = dict(zip(names, refs, strict=False)), refs[len(names) :]
         spread = lambda x: x if np.shape(x) == lane.shape else lax.broadcast(x, lane.shape)
 
-        def evaluate(nodes: list[Node], env: dict[Node, Any]) -> dict[Node, Any]:
+        def evaluate(nodes: list[Node], env: dict[Any, Any]) -> dict[Any, Any]:
             for node in nodes:
                 if node.op == "thread":
-                    env[node] = env.pop("thread")  # pyright: ignore
+                    env[node] = env["thread"]
                 elif node not in env:
                     env[node] = _emit(target, node, [env[a] for a in node.args], in_refs)
             return env

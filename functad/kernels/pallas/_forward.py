@@ -46,7 +46,7 @@ def forward(
         roots = [node for out in outs.values() for node in out.flat]
         placed = sites.place(dict.fromkeys(sites.tile, roots), {})
         for i, out in outs.items():
-            value = lambda channel, site, out=out: placed[out.flat[channel], site]
+            value = lambda channel, site, out=out: placed[out.item(channel), site]
             sites.output(out.shape, cell.out_avals[i].dtype, value)
 
     found = {}

@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -50,7 +50,8 @@ def _divide(x: Any, y: Any) -> Any:
 def _remainder(x: Any, y: Any) -> Any:
     # Mosaic GPU does not lower `arith.remf`, so declare CUDA's function and call it.
     name = "__nv_fmodf" if isinstance(x.type, ir.F32Type) else "__nv_fmod"
-    module: Any = ir.InsertionPoint.current.block.owner
+    here: Any = ir.InsertionPoint.current
+    module = here.block.owner
     while module.operation.name != "builtin.module":
         module = module.operation.parent
     if name not in ir.SymbolTable(module):

@@ -15,7 +15,7 @@ MAX_SUMS = 64  # Running sums that a thread keeps in registers.
 _STORE_COST = 120  # Writing a value and reading it back takes as long as this many operations.
 _TILE_NODES = 5_000  # A larger kernel gets a smaller tile.
 _THREADS = 2**18  # Enough to fill any GPU several times over.
-_REGISTERS = (64, 128, 168, 255)  # The steps at which fewer threads fit on a core.
+_REGISTERS = 255  # The most that a thread can have.
 _SPARE = 32  # Registers for addresses, and for loads issued ahead.
 
 
@@ -128,7 +128,7 @@ def tiled(
 ) -> Kernel:
     """The kernel that `fill` makes, with the largest tile whose values stay in registers."""
 
-    def attempt(cells: int, registers: int = _REGISTERS[-1]) -> Kernel:
+    def attempt(cells: int, registers: int = _REGISTERS) -> Kernel:
         steps = 1
         if num_sums:  # More steps leave fewer partial sums to add and to store.
             steps = min(math.prod(grid) // (cells * _THREADS), 64)
@@ -144,6 +144,8 @@ def tiled(
     most = min(grid[0], _TILE_NODES // len(single.nodes)) if len(grid) > 1 else 1
     for cells in (n for n in (4, 2, 1) if n <= most):
         need = live_values(attempt(cells)) + _SPARE
-        if need <= _REGISTERS[-1]:
-            return attempt(cells, min(n for n in _REGISTERS if n >= need))
+        if need <= _REGISTERS:
+            # Twice the threads hide a loop's latency (a tenth faster on an H200). Without a loop,
+            # the larger blocks that go with a cap cost more than they gain.
+            return attempt(cells, 128 if 0 < num_sums <= 16 and need <= 192 else _REGISTERS)
     return single

@@ -97,7 +97,7 @@ def check(case, target, wanted=None, backward=pallas.backward):
         shared, fields, cotangents = jax.tree.map(widen, (shared, fields, cotangents))
         floats = lambda *inputs: [x for x in reference(case, *inputs) if is_float(x)]
         grads = jax.vjp(floats, shared, fields)[1]([x for x in cotangents if x is not None])
-        grads = [x if flag else None for x, flag in zip(sum(grads, []), wanted, strict=True)]
+        grads = [x if flag else None for x, flag in zip(grads[0] + grads[1], wanted, strict=True)]
         return reference(case, shared, fields), grads
 
     run, expected = (jax.jit(f, compiler_options=QUICKLY) for f in (run, expected))

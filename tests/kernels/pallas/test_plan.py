@@ -36,8 +36,9 @@ def test_a_tie_is_tested_by_the_kernel_that_found_the_largest():
 
 def test_neighbours_in_a_tile_share_loads_and_fluxes():
     cell, _, _ = DIFFUSION.build()
+    (out,) = _scalarize.values(cell)
     sites = Sites(cell, (8, 8, 8), (4, 1, 1), 1, 128)
-    placed = sites.place(dict.fromkeys(sites.tile, [_scalarize.values(cell)[0].item()]), {})
+    placed = sites.place({site: [out.item()] for site in sites.tile}, {})
     counts = collections.Counter(node.op for node in needed(placed.values()))
     assert (counts["load"], counts["exp"]) == (6 + 4 * 4, 5 + 4 * 4)
 
