@@ -91,20 +91,22 @@ def outputs(count=32):
         return [backward(pullback, unit) for unit in units]
 
     def ours_eager():
+        _, pullback = fd.vjp(lambda p: f(p, x), params)
+        return [pullback(unit)[0] for unit in units]
+
+    def ours_of():
         _, pullback = fd.vjp(lambda p: list(f(p, x)), params)
         return [pullback.of(lambda out, k=k: out[k])[0] for k in range(count)]
 
+    eager = lambda: [jax.grad(lambda p, k=k: f(p, x)[k])(params) for k in range(count)]
     rows = []
     for mode, mine, theirs in [
         ("compiled", ours, lambda: [gradient(params, x, unit) for unit in units]),
-        (
-            "eager",
-            ours_eager,
-            lambda: [jax.grad(lambda p, k=k: f(p, x)[k])(params) for k in range(count)],
-        ),
+        ("eager", ours_eager, eager),
+        ("eager, by pullback.of", ours_of, eager),
     ]:
         agree(mine(), theirs())
-        times = race({"fd": mine, "jax": theirs}, seconds=2.0)
+        times = race({"fd": mine, "jax": theirs}, seconds=1.0, rounds=3)
         rows.append((mode, 1e3 * times["fd"], 1e3 * times["jax"], times["jax"] / times["fd"]))
     table(
         f"The gradients of {count} outputs of a four-layer network",

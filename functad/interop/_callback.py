@@ -42,7 +42,7 @@ def call_now(step: Step, arrays: Sequence[jax.Array]) -> list[jax.Array]:
 
 def _place(x: jax.Array, inputs: Sequence[jax.Array]) -> jax.Array:
     """Put a result where JAX would. DLPack commits it to a device, which a mesh would refuse."""
-    if not any(y.committed for y in inputs) and x.device.platform == "cpu":
+    if not any(y.committed for y in inputs) and _tensors.on_one_cpu(x):
         return jax.device_put(np.asarray(x))  # On a CPU this is the same memory still.
     device = next(iter(inputs[0].devices())) if inputs else x.device
     return x if x.device == device else jax.device_put(x, device)

@@ -16,6 +16,9 @@ from functad.transforms._names import call_naming, function_name
 from functad.tree._flatten import Treedef, flatten, show
 from functad.tree._leaves import is_inexact
 
+# Under this size, a compiled function takes a NumPy copy faster than DLPack makes a view.
+_SMALL_BYTES = 1 << 16
+
 
 def jax_to_torch(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Make a differentiable PyTorch function of a JAX one. Both take and return structs.
@@ -117,9 +120,10 @@ class _Call:
         self.wanted = tuple(i for i, x in tensors.items() if x.requires_grad)
         self.wanted *= torch.is_grad_enabled()
         wide = any(x.dtype in (torch.float64, torch.complex128) for x in tensors.values())
-        self.x64 = wide or jax.config.jax_enable_x64  # The backward pass may run on another thread.
+        self.x64 = wide or jax.enable_x64.value  # The backward pass may run on another thread.
+        self.on_host = not cuda and jax.default_backend() == "cpu"
         # A compiled program keeps no hold on its arguments, and nobody else holds its results.
-        self.shares = passes.compiled and not jax.config.jax_disable_jit
+        self.shares = passes.compiled and not jax.config.jax_disable_jit  # type: ignore
 
     def forward(self, ctx: Any, *leaves: Any) -> tuple[Any, ...]:
         with jax.enable_x64(self.x64):
@@ -156,7 +160,8 @@ class _Call:
             ]
             found = self.passes.backward(self.plan, residuals, cotangents)
             tensors = self._tensors(found, [*residuals, *cotangents])
-        if not getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)():
+        engine = getattr(torch._C, "_autograd", None)
+        if not getattr(engine, "_get_current_graph_task_keep_graph", lambda: True)():
             self.residuals = []  # As PyTorch frees its own, so that a kept loss holds no memory.
         by_input = {i: g.to(self.devices[i]) for i, g in zip(self.wanted, tensors, strict=True)}
         return [by_input.get(i) for i in range(len(self.treedef.layout))]
@@ -165,6 +170,9 @@ class _Call:
         if not _tensors.is_tensor(x):
             return _tensors.as_array(x, where) if isinstance(x, np.ndarray | np.generic) else x
         x = _tensors.narrow(x, _tensors.jax_dtype(_tensors.numpy_dtype(x), where), where)
+        small = x.nbytes < _SMALL_BYTES and x.dtype.itemsize >= 4
+        if small and self.shares and self.on_host:
+            return x.numpy(force=True).copy()
         return (_tensors.array_view if self.shares else _tensors.array_copy)(x.to(self.device))
 
     def _tensors(self, arrays: Sequence[Any], held: Sequence[Any]) -> list[Any]:
@@ -172,20 +180,15 @@ class _Call:
         held = [x for x in held if isinstance(x, jax.Array)]
         for x in (*arrays, *held):
             x.block_until_ready()
-        taken = {x.unsafe_buffer_pointer() for x in held if _on_one_cpu(x)}
+        taken = {x.unsafe_buffer_pointer() for x in held if _tensors.on_one_cpu(x)}
         tensors = []
         for x in arrays:
-            free = self.shares and _on_one_cpu(x) and x.unsafe_buffer_pointer() not in taken
+            free = self.shares and _tensors.on_one_cpu(x) and x.unsafe_buffer_pointer() not in taken
             if free:
                 taken.add(x.unsafe_buffer_pointer())
             tensor = _tensors.tensor_view(x) if free else _tensors.tensor_copy(x)
             tensors.append(tensor if self.device is None else tensor.to(self.device))
         return tensors
-
-
-def _on_one_cpu(x: jax.Array) -> bool:
-    devices = x.devices()
-    return len(devices) == 1 and next(iter(devices)).platform == "cpu"
 
 
 @functools.cache

@@ -170,6 +170,11 @@ def tensor_copy(x: jax.Array) -> Any:
     return copy
 
 
+def on_one_cpu(x: jax.Array) -> bool:
+    devices = x.devices()
+    return len(devices) == 1 and next(iter(devices)).platform == "cpu"
+
+
 def finish(device: Any) -> None:
     """Wait for the work that PyTorch has queued."""
     if device.type == "cuda":

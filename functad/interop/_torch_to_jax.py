@@ -68,7 +68,7 @@ def torch_to_jax(fn: Callable[..., Any], *, out_shape: Any = None) -> Callable[.
             leaves[i] = _tensors.as_array(x, where)
             _tensors.check_dtype(leaves[i], where)
         types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
-        expected = functools.partial(predict, treedef, types, jax.config.jax_enable_x64)
+        expected = functools.partial(predict, treedef, types, jax.enable_x64.value)
         call = _Call(_Signature(runner, treedef, types), expected, out_shape is not None)
         if is_immediate(leaves):
             outs = call.primal(*leaves)
@@ -158,7 +158,7 @@ def _declared(out_shape: Any) -> _Result:
 
 def _try_dummies(runner: Runner, treedef: Treedef, types: Sequence[Any]) -> _Result:
     """Floats inside (0, 1) suit logarithms and probabilities, and 0 is always an index."""
-    default = jax.config.jax_default_device or jax.default_backend()
+    default = jax.default_device.value or jax.default_backend()
     device = torch.device("cpu" if getattr(default, "platform", default) == "cpu" else "cuda")
     generator, dummies = torch.Generator().manual_seed(0), []
     for x in types:

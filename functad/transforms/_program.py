@@ -91,7 +91,7 @@ def lift_literals(jaxpr: core.ClosedJaxpr) -> tuple[core.ClosedJaxpr, list[Any]]
         return jaxpr, []
 
     def lift(atom: Any) -> Any:
-        if not isinstance(atom, core.Literal) or atom.aval.dtype == jax.dtypes.float0:
+        if not isinstance(atom, core.Literal) or jax.typeof(atom.val).dtype == jax.dtypes.float0:
             return atom
         inputs.append(core.Var(atom.aval))
         values.append(jax.device_put(snapshot(atom.val)))

@@ -78,11 +78,14 @@ VIEWS = {
 
 @MODES
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
-def test_views_keep_their_values(mode, normal, view):
+def test_views_keep_their_values(mode, normal, view, monkeypatch):
     x, square = normal(3, 4), lambda x: x * x
-    outs = [f(view(x)) for f in (fd.jax_to_torch(mode(square)), square)]
-    close(*outs)
-    close(*(torch.autograd.grad(y.sum().real, x) for y in outs))  # Sends an expanded gradient.
+    bridged = fd.jax_to_torch(mode(square))
+    for small in (1000, 0):  # By NumPy, and by DLPack.
+        monkeypatch.setattr("functad.interop._jax_to_torch._SMALL_BYTES", small)
+        outs = [bridged(view(x)), square(view(x))]
+        close(*outs)
+        close(*(torch.autograd.grad(y.sum().real, x) for y in outs))  # Sends an expanded gradient.
 
 
 @MODES
@@ -99,7 +102,7 @@ def test_64_bit_values_are_kept_or_refused(mode):
 
 
 def test_a_tensor_overwritten_before_backward_gives_the_right_gradient_or_the_usual_error(normal):
-    leaf = normal(64)
+    leaf = normal(1 << 16)
     x = leaf.clone()
     copied, shared = (
         fd.jax_to_torch(f)(x).sum() for f in (lambda x: x * x, fd.jit(lambda x: x * x))
@@ -112,7 +115,7 @@ def test_a_tensor_overwritten_before_backward_gives_the_right_gradient_or_the_us
 
 @MODES
 def test_writing_in_place_never_changes_a_jax_array(mode, normal):
-    x, constant = normal(64), jnp.ones(64)
+    x, constant = normal(1 << 16), jnp.ones(64)
     before = x.detach().clone()
     f = fd.jax_to_torch(mode(lambda x: (x, constant, y := jnp.exp(x), y)))
     *outs, twin = f(x)
@@ -133,7 +136,7 @@ def test_an_array_that_the_function_keeps_does_not_follow_the_tensor(normal):
 def test_a_compiled_function_reads_the_tensor_in_place(monkeypatch):
     views, original = [], jax.dlpack.from_dlpack
     monkeypatch.setattr(jax.dlpack, "from_dlpack", lambda x: views.append(original(x)) or views[-1])
-    x = torch.ones(64)
+    x = torch.ones(1 << 16)
     y = fd.jax_to_torch(jax.jit(jnp.sin))(x)
     assert views[0].unsafe_buffer_pointer() == x.data_ptr()
     assert not y.untyped_storage().resizable()  # Its memory is JAX's.
