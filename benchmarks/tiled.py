@@ -6,6 +6,7 @@ system's cache, and are left out. Needs psutil.
 """
 
 import argparse
+import contextlib
 import ctypes
 import pathlib
 import sys
@@ -49,9 +50,22 @@ def watch(run):
     return seconds, max(samples) - samples[0]
 
 
+class Stub:
+    """A volume that ends after a few reads: enough to compile its tiles, without a whole pass."""
+
+    def __init__(self, volume):
+        self.volume, self.shape, self.dtype, self.reads = volume, volume.shape, volume.dtype, 0
+
+    def __getitem__(self, box):
+        self.reads += 1
+        if self.reads > 3:
+            raise EOFError
+        return self.volume[box]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=352, help="the side of the large volume")
+    parser.add_argument("--size", type=int, default=416, help="the side of the large volume")
     parser.add_argument("--steps", type=int, default=2)
     args = parser.parse_args()
     print(machine())
@@ -70,15 +84,17 @@ def main():
         volume.flush()
 
         parts = {n: jax.numpy.asarray(volume[:n, :n, :n]) for n in (64, 128)}
-        got, want = (fd.tree.leaves(f(p, parts[128])) for f in (by_tiles, whole))
+        eighths = fd.value_and_grad(fd.tiled(error, tile=(32, 32, 32), reduce="mean"))
+        got, want = (fd.tree.leaves(f(p, parts[64])) for f in (eighths, whole))
         for a, b in zip(got, want, strict=True):
             np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-5)
-        times = race({n: lambda x=x: whole(p, x) for n, x in parts.items()}, rounds=3)
+        times = race({n: lambda x=x: whole(p, x) for n, x in parts.items()}, 0.5, rounds=2)
         rows = [
             (f"fd.jit, {n}^3", x.nbytes, temp_bytes(whole, p, x) + x.nbytes, times[n] / x.size)
             for n, x in parts.items()
         ]
-        by_tiles(p, volume)  # Compiles.
+        with contextlib.suppress(EOFError):
+            by_tiles(p, Stub(volume))
         seconds, growth = watch(lambda: by_tiles(p, volume))
         rows.append((f"fd.tiled, {args.size}^3", volume.nbytes, growth, seconds / volume.size))
     best = min(row[3] for row in rows[:-1])

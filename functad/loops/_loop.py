@@ -73,7 +73,7 @@ def loop(
         keep=keep,
         dtypes=tuple(x.dtype for x in state),
     )
-    last, strays = run(spec, consts, state)
+    last, strays = run(spec, consts, state)  # type: ignore
     _check_bits(strays, ["state" + keystr(treedef.paths[n]) for n in spec.checked])
     # A leaf that is handed on untouched should not seem to depend on the parameters.
     return treedef.unflatten(
@@ -114,7 +114,7 @@ def _trace_body(body: Callable[..., Any], state: list, treedef: Treedef) -> tupl
         results = _align(body(i, treedef.unflatten(state)), treedef)
         return [_adopt(new, old.dtype) for new, old in zip(results, state, strict=True)]
 
-    for _ in range(len(state) + 1):
+    while True:  # Each round settles at least one weak type for good.
         traced = trace(step, jax.ShapeDtypeStruct((), jnp.result_type(int), weak_type=True), state)
         results = traced.jaxpr.out_avals
         promoted = [_adopt(old, new.dtype) for old, new in zip(state, results, strict=True)]

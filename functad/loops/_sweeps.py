@@ -19,7 +19,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 from functad.loops import _store
-from functad.loops._activity import Activity, activity, pull
+from functad.loops._activity import Activity, activity, only, pull
 from functad.loops._schedule import stride
 from functad.loops._store import Keep
 
@@ -117,6 +117,8 @@ def _reverse(loop: Loop, perturbed: Activity, consts: Leaves, tape: Any, cotange
     )
     if not any(active.state):
         return [None] * len(consts), [None] * len(like)
+    if count is not None:
+        _refuse_uneven_sums(count, only(consts, active.consts))
 
     def retreat(i: Any, state: Leaves, old: Any) -> Any:
         to_consts, to_state = pull(loop.body, reached, active, consts, i, state, old[1])
@@ -161,6 +163,17 @@ def _reverse(loop: Loop, perturbed: Activity, consts: Leaves, tape: Any, cotange
     narrow = lambda total, x: None if total is None else total.astype(jnp.result_type(x))
     to_state = [ct if on else None for ct, on in zip(sums[1], perturbed.state, strict=True)]
     return list(map(narrow, sums[0], consts)), to_state
+
+
+def _refuse_uneven_sums(count: Any, consts: Leaves) -> None:
+    """Each step would sum over devices, and wait for one that has already stopped."""
+    varying = lambda x: jax.typeof(x).manual_axis_type.varying
+    if any(x is not None and varying(count) - varying(x) for x in consts):
+        raise TypeError(
+            "Inside shard_map, until stops each device at its own step, but the body closes over a "
+            "parameter that the devices share. Make until the same on all of them with lax.pmax, "
+            "or pass the parameter through lax.pcast(..., to='varying') before the loop."
+        )
 
 
 class _Tag(str):

@@ -121,7 +121,7 @@ def _same(a: Any, b: Any) -> bool:
 
 
 def _bytes(x: Any) -> bytes:
-    is_key = jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
+    is_key = jax.numpy.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
     return np.asarray(jax.random.key_data(x) if is_key else x).tobytes()
 
 

@@ -94,8 +94,8 @@ def _plan(call: Call, options: Options, inputs: Sequence[Any], wanted: tuple[boo
     raise ValueError(
         f"With halo={options.halo}, tiles of {call.name} disagree with an uncut test volume. "
         f"Either the halo is too small for {found.opaque} and what follows it: give a larger one. "
-        "Or the function is not local: it reduces over the grid, uses a cell's position or the grid's "
-        "size, has strides, or mixes periodic and other boundaries on one axis."
+        "Or the function is not local: it reduces over the grid, uses a cell's position or the "
+        "grid's size, has strides, or mixes periodic and other boundaries on one axis."
     )
 
 

@@ -52,7 +52,7 @@ class Pass:
                 _volumes.read(x, tile, t.dtype) for x, t in zip(volumes, self.types, strict=True)
             ]
             for window in windows if watch else ():
-                checksum = zlib.crc32(window.view("uint8"), checksum)
+                checksum = zlib.crc32(window.view("uint8").data, checksum)
             seeds = cotangents
             if not self.reduce:
                 seeds = jax.tree.map(lambda ct: _volumes.read(ct, tile, ct.dtype), cotangents)

@@ -103,7 +103,7 @@ def _options(halo: Any, tile: Any, memory: Any, reduce: Any) -> Options:
 
 def _sizes(sizes: Any, name: str, least: int) -> tuple[int, ...]:
     listed = isinstance(sizes, Sequence | np.ndarray) and len(sizes)
-    if not listed or not all(isinstance(n, numbers.Integral) and n >= least for n in sizes):
+    if not listed or not all(isinstance(n, numbers.Integral) and int(n) >= least for n in sizes):
         raise ValueError(
             f"{name} is {sizes!r}. Give one integer of {least} or more for each grid axis, as in "
             f"{name}=(32, 32, 32)."
@@ -199,7 +199,7 @@ def _evaluate(f: Any, run: Pass, inputs: list, primals: list, outs: Any, mean: b
             raise _traced(f, "is being differentiated twice")
         return values, None
 
-    def bwd(_: None, cotangents: list) -> tuple[list[Any]]:
+    def bwd(_: Any, cotangents: list) -> tuple[list[Any]]:
         cotangents = [None if isinstance(ct, SymbolicZero) else ct for ct in cotangents]
         given = jax.tree.leaves(cotangents)
         if not given:

@@ -98,17 +98,28 @@ def test_a_sharded_volume_is_never_gathered(kind, spec, options):
     assert "u8[1,12,12]" not in compiled.as_text()
 
 
-@pytest.mark.parametrize("options", [{}, {"checkpoints": 2}, {"until": lambda s: s.sum() > 99}])
-def test_inside_shard_map(options):
+def mapped_gradient(loop, varying=False, **options):
     mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu"))
 
-    def total(w, loop):
-        block = lambda w, x: loop(lambda i, s: fd.decide(w[0] * x + w[1] * s), x * 0, 5, **options)
-        specs = {"in_specs": (PartitionSpec(), PartitionSpec("x")), "out_specs": PartitionSpec("x")}
-        return jax.shard_map(block, mesh=mesh, **specs)(w, IMAGE).sum()
+    def block(w, x):
+        w = jax.lax.pcast(w, "x", to="varying") if varying else w
+        body = lambda i, s: fd.decide(w[0] * x + w[1] * s + i / 4)
+        return loop(body, x * 0, 5, bits=lambda s: s, **options)
 
-    bits = lambda *args, **options: fd.loop(*args, bits=lambda s: s, **options)
-    close(*(jax.jit(jax.grad(total), static_argnums=1)(W, loop) for loop in (bits, scan)))
+    specs = {"in_specs": (PartitionSpec(), PartitionSpec("x")), "out_specs": PartitionSpec("x")}
+    return jax.jit(jax.grad(lambda w: jax.shard_map(block, mesh=mesh, **specs)(w, IMAGE).sum()))(W)
+
+
+@pytest.mark.parametrize("options", [{}, {"checkpoints": 2}])
+def test_inside_shard_map(options):
+    close(mapped_gradient(fd.loop, **options), mapped_gradient(scan))
+
+
+def test_devices_stop_at_their_own_steps_or_say_why_not():
+    until = lambda s: s.sum() > 20
+    close(*(mapped_gradient(loop, True, until=until) for loop in (fd.loop, scan)))
+    with pytest.raises(TypeError, match="pcast"):
+        mapped_gradient(fd.loop, until=until)
 
 
 @pytest.mark.parametrize("options", [{}, {"checkpoints": 2}, {"until": lambda s: s[1] >= 3}])

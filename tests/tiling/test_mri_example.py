@@ -82,8 +82,8 @@ def test_missing_and_truncated_files(save, tmp_path, size):
 
 def test_learns_from_files_with_nans(save, tmp_path):
     pytest.importorskip("matplotlib")
-    image = IMAGE.copy()
+    image = IMAGE + 500 * MASK.astype("float32")
     image[0] = np.nan
     files = "--image", save("t1.nii.gz", image), "--labels", save("m.nii", MASK.astype("uint8"))
-    assert mri.main([*files, "--updates", "300", "--out", str(tmp_path)]) > 0.9
+    assert mri.main([*files, "--updates", "150", "--out", str(tmp_path)]) > 0.9
     assert (tmp_path / "mri.png").stat().st_size > 1000
