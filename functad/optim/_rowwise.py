@@ -115,7 +115,7 @@ class _Interpreter:
         small = self.broadcasts.small(x)
         if not jnp.ndim(small) or small.shape[like.axis] == 1:
             return small, small
-        if like.axis or math.prod(like.table.shape) == small.size > len(small):
+        if like.axis or small.size == math.prod(like.table.shape):
             like.table.refuse(f"{where} needs an array of the table's size, such as noise")
         return take(small, like.table.merged.indices), None  # A rate for each row.
 

@@ -129,7 +129,8 @@ _join = _with_rule(lambda value, tangent: value, lambda p, t: (p[0], t[1]))
 
 def _custom_jvp(rewrite: Rewrite, eqn: Eqn, inputs: list[Any], probes: Probes) -> Any:
     """The user's rule looks rows up in the table's tangent, so that is where the probes go."""
-    if not any(is_view(x) and x.number is not None and not x.stopped for x in inputs):
+    tracked = [is_view(x) and x.number is not None and not x.stopped for x in inputs]
+    if not any(tracked) or any(tracked[: eqn.params["num_consts"]]):  # No rule covers a closure.
         return None
     inexact = lambda atom: jnp.issubdtype(atom.aval.dtype, jnp.inexact)
     moving = [

@@ -117,10 +117,10 @@ def _report(name: str, eqn: core.JaxprEqn, selected: bool, indexed: bool) -> Non
         "penalise what you looked up, as in jnp.sum(table[ids] ** 2), or use the optimiser's "
         "weight decay. For a use that needs no gradient, write jax.lax.stop_gradient(table)."
     )
-    if eqn.primitive.name == "custom_vjp_call":
+    if eqn.primitive.name in ("custom_vjp_call", "custom_jvp_call"):
         fix = (
-            "A custom_vjp rule (or an fd.loop under vmap) gives a gradient of the table's size. "
-            "Look the rows up outside it, and pass those in."
+            "Lookups cannot be followed into a custom_vjp, the closure of a custom_jvp, or an "
+            "fd.loop under vmap. Look the rows up outside it, and pass those in."
         )
     if selected:
         raise ValueError(f"{use}, so its gradient cannot be Rows. {fix}")

@@ -164,10 +164,24 @@ def merge(ids: Any, values: Any, shape: tuple[int, ...], size: int | None = None
 def _merge(ids: Any, values: Any, count: int, size: int) -> tuple[Any, Any]:
     if not size:
         return ids[:0], values[:0]
-    ascending = lax.sort(ids, is_stable=False)
-    first = jnp.concatenate([jnp.ones(1, bool), ascending[1:] != ascending[:-1]])
-    unique = jnp.full(size, count, ids.dtype).at[jnp.cumsum(first) - 1].set(ascending, mode="drop")
-    slots = jnp.where(ids < count, jnp.searchsorted(unique, ids, method="scan_unrolled"), size)
+
+    def distinct(ascending: Any) -> tuple[Any, Any]:
+        first = jnp.concatenate([jnp.ones(1, bool), ascending[1:] != ascending[:-1]])
+        ranks = jnp.cumsum(first, dtype=ids.dtype) - 1
+        return jnp.full(size, count, ids.dtype).at[ranks].set(ascending, mode="drop"), ranks
+
+    def by_search(ids: Any) -> tuple[Any, Any]:
+        """On a CPU, sorting one array and searching it takes half the time of sorting pairs."""
+        unique, _ = distinct(lax.sort(ids, is_stable=False))
+        return unique, jnp.searchsorted(unique, ids, method="scan").astype(ids.dtype)
+
+    def by_pairs(ids: Any) -> tuple[Any, Any]:
+        ascending, order = lax.sort_key_val(ids, lax.iota(ids.dtype, len(ids)))
+        unique, ranks = distinct(ascending)
+        return unique, jnp.zeros_like(ranks).at[order].set(ranks, unique_indices=True)
+
+    unique, slots = lax.platform_dependent(ids, cpu=by_search, default=by_pairs)
+    slots = jnp.where(ids < count, slots, size)
     # A sum in half precision would stop growing after a few hundred repeats.
     wide = values.astype(jnp.promote_types(values.dtype, "float32"))
     sums = jnp.zeros((size, *values.shape[1:]), wide.dtype).at[slots].add(wide, mode="drop")

@@ -67,3 +67,9 @@ def test_bad_input_is_named():
         rows + jnp.ones((10, 2))
     with pytest.raises(TypeError, match="by a scalar"):
         rows * jnp.ones(2)
+
+
+def test_the_merge_for_accelerators_gives_the_same_rows(monkeypatch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *xs, cpu, default: default(*xs))
+    ids = np.random.default_rng(0).integers(0, 12, 23)  # A length that nothing has compiled for.
+    assert_rows(fd.Rows(ids, np.ones((23, 2), "f4"), (10, 2)), dense(ids[ids < 10]))
