@@ -101,7 +101,7 @@ def _custom_vjp(eqn: core.JaxprEqn, real: Any, inputs: list[Any]) -> list[Any]:
             axes, cts = (0, in_axes, [out_axes[j] for j in wanted]), [cts[j] for j in wanted]
             each, found = over_lanes(pull, axes, (0, None), *saved, cts)
             found |= {i: g if batched[2 + i] else g.sum(0) for i, g in each.items()}
-            return None, [found.get(i) for i in range(len(inputs))]
+            return None, [found.get(i) for i in range(len(eqn.invars))]
 
         call = jax.custom_vjp(forward)
         call.defvjp(lambda *args: (forward(*args), args), backward)

@@ -16,16 +16,16 @@ import numpy as np
 
 from functad.tree._flatten import flatten
 from functad.tree._leaves import is_inexact
-from functad.tree._nodes import layout_field, static_field
+from functad.tree._nodes import LAYOUT_FIELD, static_field
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Lists:
     """`rows` lists, end to end. A whole batch is a `Lists` with one row."""
 
-    offsets: Any = layout_field()
+    offsets: Any = dataclasses.field(metadata=LAYOUT_FIELD)
     """[rows + 1]: where each list starts."""
-    owner: Any = layout_field()
+    owner: Any = dataclasses.field(metadata=LAYOUT_FIELD)
     """[capacity]: the row that each slot belongs to, or `rows` for padding."""
     values: Any
     """The elements: a struct of columns, each `capacity` long."""

@@ -2,10 +2,12 @@
 
 import builtins
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.core
 import numpy as np
 
 from functad.seq import _forms, _scope
@@ -13,7 +15,7 @@ from functad.seq._body import body_of
 from functad.seq._check import fail_if
 from functad.seq._collective import Op, refuse_batched_columns
 from functad.seq._columns import Lists, at, is_lists, join, map_columns, zero_unless
-from functad.seq._lanes import run_lanes
+from functad.seq._lanes import Body, run_lanes
 from functad.seq._ragged import Inner, Row, contents, is_ragged, ragged
 from functad.seq._values import lift
 from functad.transforms._jaxpr import abstract, trace
@@ -88,7 +90,11 @@ class _Element:
             return lift(out.unflatten([x if keep(x) else alone(x) for x in results]))
 
         with _scope.at_depth(depth):
-            self.traced = traced = trace(body, jax.ShapeDtypeStruct((), np.int32), values)
+            try:
+                self.traced = traced = trace(body, jax.ShapeDtypeStruct((), np.int32), values)
+            except jax.errors.TracerBoolConversionError as error:
+                error.add_note("In seq.map, branch on an element with fd.match or jnp.where.")
+                raise
             self.columns = flatten(lists.values)[0]
             is_item = [*(_scope.is_item(x) for x in traced.closure), True]
         parts = flatten(lists.values, is_lists)[0]
@@ -99,12 +105,8 @@ class _Element:
         ]
         column_out = _forms.column_flags(traced.out, len(traced.jaxpr.out_avals))
         self.body = body_of(traced.jaxpr, is_item + [False] * len(self.columns), column_out)
-        self.depth, self.capacity = depth, lists.capacity
-
-    def run(self, live: Any, closure: list, by_slot: list[bool], columns: list) -> list[Any]:
-        inputs = [*closure, np.arange(self.capacity, dtype=np.int32), *columns]
-        batched = [*by_slot, True, *self.by_slot]
-        return run_lanes(self.body, self.depth, self.capacity, live, inputs, batched)
+        # Not a method: an `Op` keeps it, and must not keep the tracers that we hold.
+        self.run = functools.partial(_run, self.body, depth, lists.capacity, self.by_slot)
 
     def values(self, results: list[Any]) -> Any:
         """The results as a struct of columns."""
@@ -117,10 +119,25 @@ class _Element:
         return treedef.unflatten([as_column(x) if is_ragged(x) else x for x in parts])
 
 
+def _run(
+    body: Body,
+    depth: int,
+    size: int,
+    by_slot: list[bool],
+    live: Any,
+    flags: list[bool],
+    *inputs: list,
+) -> list[Any]:
+    """The body in every slot. `inputs` is the closure, by slot where flagged, and the columns."""
+    closure, columns = inputs
+    operands = [*closure, np.arange(size, dtype=np.int32), *columns]
+    return run_lanes(body, depth, size, live, operands, [*flags, True, *by_slot])
+
+
 def _map_single(fn: Callable[..., Any], lists: Lists) -> Lists:
     element = _Element(fn, lists, _scope.depth() + 1)
     closure, live = element.traced.closure, None if lists.full else lists.valid
-    results = element.run(live, closure, [False] * len(closure), element.columns)
+    results = element.run(live, [False] * len(closure), closure, element.columns)
     result = lists.holding(element.values(results))
     return result if _scope.depth() else _zero_padding(result)
 
@@ -135,7 +152,7 @@ def _map_flat(fn: Callable[..., Any], row: Row) -> Lists:
     """The lists of all items in one go: what differs by item is repeated for each element."""
     element = _Element(fn, row.lists, row.depth + 1)
     closure = element.traced.closure
-    split = 2 + len(closure)
+    run_slots, split = element.run, 2 + len(closure)
 
     def run(lanes: int, args: list[Any], batched: list[bool]) -> list[Any]:
         item, owner = args[:2]
@@ -145,7 +162,7 @@ def _map_flat(fn: Callable[..., Any], row: Row) -> Lists:
         repeated = [
             at(x, owner) if flag else x for x, flag in zip(args[2:split], flags, strict=True)
         ]
-        return element.run(at(item, owner) == owner, repeated, flags, args[split:])
+        return run_slots(at(item, owner) == owner, flags, repeated, args[split:])
 
     column_in = [False, True, *(_scope.is_column(x, row.depth) for x in closure)]
     out = element.body.stacked(row.lists.capacity)

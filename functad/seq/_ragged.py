@@ -14,7 +14,7 @@ from functad.seq._values import Code, Opaque, Tagged, Text
 from functad.tree._flatten import Wrapped, flatten, show, unwrap
 from functad.tree._leaves import describe, is_tracer
 from functad.tree._map import Whole
-from functad.tree._nodes import layout_field, static_field
+from functad.tree._nodes import LAYOUT_FIELD, static_field
 
 
 class Ragged(Opaque, Wrapped):
@@ -97,7 +97,7 @@ def _short(path: str) -> str:
 class Row:
     """The list `item` of `lists`, as the map at `depth` sees it."""
 
-    item: Any = layout_field()
+    item: Any = dataclasses.field(metadata=LAYOUT_FIELD)
     lists: Lists
     depth: int = static_field()
 
@@ -116,12 +116,12 @@ class Inner(Ragged, Whole):
     __slots__ = ("_held",)
 
     @property
-    def _leaves(self) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def _leaves(self) -> Any:
         _scope.note(self._held[0], self._held[1:], self._treedef.root[2][-1][2])
         return self._held
 
     @_leaves.setter
-    def _leaves(self, leaves: Any) -> None:
+    def _leaves(self, leaves: Any) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
         self._held = leaves
 
     def _map(self, fn: Callable[..., Any], *rest: Any) -> Any:

@@ -194,7 +194,7 @@ def stack(xs: Any) -> Any:
         return jnp.asarray(xs)
     if is_ragged(xs):
         xs._known("seq.stack", "seq.map or seq.sum, or return the Ragged and stack it outside jit")
-        values, count = _forms.form_of(on_host(xs), "").values, len(xs)
+        values, count = _forms.lists_of(_forms.form_of(on_host(xs), "")).values, len(xs)
     else:
         values, count = columns_of(xs, "xs")
     rows, valid = np.arange(count), np.ones(count, bool)

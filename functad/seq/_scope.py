@@ -3,10 +3,13 @@
 import contextlib
 import dataclasses
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+
+from functad.tree._leaves import is_tracer
 
 # Part of the key of JAX's caches, since a function traces differently at another depth.
 _depth = jax.make_user_context(0)
@@ -42,16 +45,21 @@ def at_depth(level: int) -> Iterator[None]:
 def note(item: Any, columns: Sequence[Any], level: int) -> None:
     """Record the arrays of a list in use. Tracing reveals a closure, but not what it is made of."""
     if (arrays := getattr(_noted, "arrays", None)) is not None:
-        arrays.update({id(x): (x, False, level) for x in columns})
-        arrays[id(item)] = item, True, level
+        for x in filter(is_tracer, (item, *columns)):
+            arrays[id(x)] = weakref.ref(x), x is item, level
+
+
+def _role(x: Any) -> tuple[bool, int | None]:
+    reference, item, level = getattr(_noted, "arrays", {}).get(id(x), (lambda: None, False, None))
+    return (item, level) if reference() is x else (False, None)
 
 
 def is_item(x: Any, level: int | None = None) -> bool:
     """Whether `x` is the row number of a list (of the map at `level`)."""
-    _, item, found = getattr(_noted, "arrays", {}).get(id(x), (None, False, None))
+    item, found = _role(x)
     return item and level in (None, found)
 
 
 def is_column(x: Any, level: int) -> bool:
     """Whether each item of the map at `level` reads only its own part of `x`."""
-    return getattr(_noted, "arrays", {}).get(id(x), ())[1:] == (False, level)
+    return _role(x) == (False, level)

@@ -12,7 +12,7 @@ import numpy as np
 
 from functad.tree._flatten import flatten
 from functad.tree._leaves import describe
-from functad.tree._nodes import layout_field, static_field
+from functad.tree._nodes import LAYOUT_FIELD, static_field
 
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or"
 _UNARY = "neg abs lt le gt ge bool int float index"
@@ -46,7 +46,7 @@ for _name in (*(side + op for op in _OPERATORS.split() for side in ("", "r")), *
 class Code(Opaque):
     """An enum member by its position. In a gradient `cls` is `None`, as all static leaves are."""
 
-    code: Any = layout_field()
+    code: Any = dataclasses.field(metadata=LAYOUT_FIELD)
     cls: Any
 
     def __eq__(self, other: object) -> Any:
@@ -85,7 +85,7 @@ class Code(Opaque):
 class Tagged(Opaque):
     """A union: one payload for each class, of which `tag` says which counts."""
 
-    tag: Any = layout_field()
+    tag: Any = dataclasses.field(metadata=LAYOUT_FIELD)
     cases: tuple[Any, ...]
     classes: tuple[type, ...] = static_field()
 
@@ -106,7 +106,7 @@ _FILL = b"\xff"  # Never part of UTF-8.
 class Text(Opaque):
     """A string as a row of bytes, so that other strings need no other program."""
 
-    utf8: Any = layout_field()
+    utf8: Any = dataclasses.field(metadata=LAYOUT_FIELD)
     cls: Any = str
 
     __eq__ = __ne__ = __hash__ = __iter__ = __len__ = Opaque._refuse  # type: ignore
@@ -169,7 +169,7 @@ def one_hot(member: Any, dtype: Any = float) -> jax.Array:
     [0.0, 1.0, 0.0]
     """
     code = ordinal(member)
-    cls = member.cls if isinstance(member, Code) else type(member)
+    cls: Any = member.cls if isinstance(member, Code) else type(member)
     return jax.nn.one_hot(code, len(cls), dtype=dtype)
 
 

@@ -110,7 +110,7 @@ def _new_compiler(function: Callable[[], Any]) -> Any:
         f, sources = function(), (iter(kept), iter(given))
         leaves = [next(sources[donated]) for donated in mask] if mask else kept
         treedef.check_static(call_naming(f))
-        if len(history) < _PATIENCE and not jax.config.jax_disable_jit:
+        if len(history) < _PATIENCE and not jax.config.jax_disable_jit:  # type: ignore
             history.append((treedef, [str(jax.typeof(x)) for x in leaves]))
             if len(history) == _PATIENCE:
                 _warn(f, history)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import jax
+import jax.core
 from jax.tree_util import KeyPath, keystr
 
 from functad.tree._leaves import describe, holds_arrays, is_traced
@@ -141,7 +142,7 @@ class Treedef:
 
     @functools.cached_property
     def layout(self) -> list[bool]:
-        """For each leaf, whether it is bookkeeping (see `layout_field`) and not data."""
+        """For each leaf, whether it is bookkeeping (see `LAYOUT_FIELD`) and not data."""
         return [position is BOOKKEEPING for position in _ends(self.root) if type(position) is str]
 
     def statics(self) -> Iterator[tuple[KeyPath, Any, bool]]:

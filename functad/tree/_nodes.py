@@ -37,9 +37,8 @@ def static_field(**kwargs: Any) -> Any:
     return dataclasses.field(metadata=metadata, **kwargs)
 
 
-def layout_field(**kwargs: Any) -> Any:
-    """Declare a field of offsets or tags: traced, but kept in gradients and skipped by `map`."""
-    return dataclasses.field(metadata={"functad_layout": True}, **kwargs)
+LAYOUT_FIELD = {"functad_layout": True}
+"""Field metadata for offsets and tags: traced, but kept in gradients and skipped by `map`."""
 
 
 class Node(abc.ABC):

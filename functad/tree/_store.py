@@ -92,7 +92,8 @@ def _decode(key: str, like: Any, saved: np.ndarray) -> Any:
             f"{key} was saved with shape {saved.shape}, but the template needs {stored.shape}. "
             "Build the template with the sizes that were saved."
         )
-    dtype = np.dtype(np.uint64 if type(like) is int and saved.dtype == "u8" else stored.dtype)
+    huge = saved.dtype == np.uint64 and not hasattr(like, "dtype") and stored.dtype.kind == "i"
+    dtype = np.dtype(np.uint64 if huge else stored.dtype)
     if (value := _cast_exactly(saved, dtype)) is None:
         raise ValueError(
             f"{key} was saved as {describe(saved)}, whose values do not fit the template's "
@@ -103,7 +104,7 @@ def _decode(key: str, like: Any, saved: np.ndarray) -> Any:
     if not hasattr(like, "dtype"):
         return value.item()
     if _is_key(like):
-        value = jax.random.wrap_key_data(value, dtype=like.dtype)
+        value = jax.random.wrap_key_data(jnp.asarray(value), dtype=like.dtype)
     elif getattr(like, "weak_type", False) and not like.shape:
         value = value.item()  # Stays weak, so that a resumed run promotes as the first did.
     return jax.device_put(value, like.sharding if getattr(like, "committed", True) else None)

@@ -199,6 +199,7 @@ def _loop_by_item(m):
         (_each(lambda m: [a.x for a in m.atoms]), TypeError, r"`for`.*seq\.map"),
         (_each(lambda m: len(m.atoms)), TypeError, r"len\(\).*seq\.length"),
         (_each(lambda m: 1 if m.atoms else 0), TypeError, r"`if`.*seq\.length"),
+        (_each(lambda m: 1 if m.q > 0 else 0), TypeError, r"branch on an element with fd\.match"),
         (_each(lambda m: m.atoms[0]), TypeError, r"seq\.take"),
         (_each(lambda m: seq.stack(m.atoms)), TypeError, "outside jit"),
         (lambda: fd.jit(len)(fd.pack([1.0])), TypeError, r"seq\.length"),
@@ -241,3 +242,9 @@ def _loop_by_item(m):
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_no_tracer_leaks():
+    loss = lambda w, xss: seq.sum(seq.map(lambda xs: seq.sum(seq.map(lambda x: w * x, xs)), xss))
+    with jax.checking_leaks():
+        assert fd.jit(fd.grad(loss))(1.0, fd.pack([[1.0, 2.0], []])) == 3
