@@ -136,7 +136,8 @@ def test_views_keep_their_values(mode, view):
     ours = VIEWS.get(view, lambda x: x[0].expand(4, 3))
     theirs = VIEWS.get(view, lambda x: jnp.broadcast_to(x[0], (4, 3)))
     both = lambda f: lambda x: (f(x), jax.grad(lambda x: (f(x) ** 2).sum())(x))
-    close(mode(both(fd.torch_to_jax(ours)))(X), jax.jit(both(theirs))(X))
+    bridged = fd.torch_to_jax(ours, out_shape=X[:0] if view == "empty" else None)
+    close(mode(both(bridged))(X), jax.jit(both(theirs))(X))
 
 
 @MODES
