@@ -110,7 +110,7 @@ def _reverse(loop: Loop, perturbed: Activity, consts: Leaves, tape: Any, cotange
     """Cotangents of the constants and of the first state, with `None` where there is none."""
     buffers, places, count = tape
     load = lambda buffers, slot: _store.load(loop.keep, buffers, slot, loop.dtypes)
-    steps = loop.steps if count is None else batch_max(count)
+    steps = loop.steps if count is None else _longest(count)
     like = load(buffers, 0)
     reached, active = activity(
         loop.body, consts, like, perturbed, [ct is not None for ct in cotangents]
@@ -165,10 +165,19 @@ def _reverse(loop: Loop, perturbed: Activity, consts: Leaves, tape: Any, cotange
     return list(map(narrow, sums[0], consts)), to_state
 
 
+def _varying(x: Any) -> frozenset[Any]:
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def _longest(count: Any) -> jax.Array:
+    """The most steps that any example of a `vmap`, or any device of a `shard_map`, has run."""
+    count = batch_max(count)
+    return lax.pmax(count, tuple(_varying(count))) if _varying(count) else count
+
+
 def _refuse_uneven_sums(count: Any, consts: Leaves) -> None:
-    """Each step would sum over devices, and wait for one that has already stopped."""
-    varying = lambda x: jax.typeof(x).manual_axis_type.varying
-    if any(x is not None and varying(count) - varying(x) for x in consts):
+    """Each step's pullback would sum over all devices, those that have stopped included."""
+    if any(x is not None and _varying(count) - _varying(x) for x in consts):
         raise TypeError(
             "Inside shard_map, until stops each device at its own step, but the body closes over a "
             "parameter that the devices share. Make until the same on all of them with lax.pmax, "

@@ -16,6 +16,8 @@ import numpy as np
 
 Box = tuple[slice, ...]
 
+_ROW = 32  # On a CPU, stencils took 1.5 to 2 times as long a cell on rows of other lengths.
+
 
 class Span(NamedTuple):
     """A tile along one axis: its core is `[low, high)`, and its window begins at `start`."""
@@ -106,7 +108,8 @@ def cheapest(axes: Sequence[Axis], cells: float) -> tuple[Axis, ...]:
     def options(axis: Axis) -> list[Axis]:
         counts = {*range(1, 25), *np.geomspace(1, axis.size, 40).round().astype(int).tolist()}
         cores = {max(1, -(-(axis.size - 2 * axis.lead) // n)) for n in counts}
-        return [dataclasses.replace(axis, core=core) for core in sorted(cores)]
+        even = {-(-(core + 2 * axis.halo) // _ROW) * _ROW - 2 * axis.halo for core in cores}
+        return [dataclasses.replace(axis, core=core) for core in sorted(cores | even)]
 
     choices = list(map(options, axes))
     windows = np.ix_(*([float(a.window) for a in some] for some in choices))
@@ -114,5 +117,7 @@ def cheapest(axes: Sequence[Axis], cells: float) -> tuple[Axis, ...]:
     size = np.asarray(math.prod(windows))
     # Besides its cells, a tile pays for each row that it reads and for being dispatched.
     cost = math.prod(counts) * (size + 8 * size / windows[-1] + 10_000)
+    cost = cost * np.where(windows[-1] % _ROW, 1.5, 1)
+    cost = np.where(math.prod(counts) == 1, 0, cost)  # What fits whole is not cut.
     best = np.where(size <= max(cells, size.min()), cost, np.inf).argmin()
     return tuple(c[i] for c, i in zip(choices, np.unravel_index(best, size.shape), strict=True))

@@ -127,9 +127,9 @@ def _fit(call: Call, axes: Any, memory: int, per_cell: float, build: Any, measur
     while (axes := cheapest(axes, cells)) not in tried:
         tried.add(axes)
         needed = measure(plan := build(axes))
-        if needed <= memory:
+        if needed <= memory and (best is None or tile_count(axes) < tile_count(best.axes)):
             best = plan
-        if best and (len(tried) > 1 or needed > 0.6 * memory):
+        if best and (len(tried) > 2 or 0.6 * memory < needed <= memory):
             break
         # Some of the memory does not shrink with the tile, so each miss aims lower.
         cells = math.prod(window_of(axes)) * memory / needed * 0.95 ** len(tried) ** 2
