@@ -70,5 +70,5 @@ def loop_rule(rewrite: Rewrite, eqn: core.JaxprEqn, inputs: list[Any], probes: P
     init = [
         jnp.zeros((), t) if x is None else x for x, t in zip(carry.init, loop.dtypes, strict=True)
     ]
-    state, strays = run(sweeps, flat, init)
+    state, strays = run(sweeps, flat, init)  # type: ignore
     return [*carry.fill(carry.drop(state)), *strays], ids

@@ -1,5 +1,6 @@
 """`optimizer` and `apply_updates`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -158,9 +159,9 @@ def _keyword(key: str, x: Any, view: View, params: Any) -> Any:
         return view.pack(view.read(x, key))
     if key in ("value_fn", "obj_fn") and params is not None:
         fn: Callable[..., Any] = x
-        wrapped = lambda leaves, *a, **k: fn(view.write(leaves._leaves, params), *a, **k)
-        wrapped.__wrapped__ = fn  # Optax reads the signature, to choose the keywords to pass.
-        return wrapped
+        wrapped: Any = lambda leaves, *a, **k: fn(view.write(leaves._leaves, params), *a, **k)
+        # Optax reads the signature, to choose the keywords to pass.
+        return functools.wraps(fn, updated=())(wrapped)
     return x
 
 

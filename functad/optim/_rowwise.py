@@ -104,7 +104,7 @@ class _Interpreter:
             return [_reduce(eqn, part)]
         if name in ("broadcast_in_dim", "reshape", "squeeze", "transpose"):
             return [_rearrange(eqn, part)]
-        part.table.refuse(f"it applies {_where(eqn)} to the whole table")
+        return part.table.refuse(f"it applies {_where(eqn)} to the whole table")
 
     def rows_of(self, x: Any, like: Part, where: str) -> tuple[Any, Any]:
         """The touched rows of any value that has `like`'s row axis, and the rest."""

@@ -14,9 +14,9 @@ from functad.transforms._jaxpr import evaluate, rebind, trace
 ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
     convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
-    imag integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul name ne neg nextafter
-    not one_minus_square or pow real reduce_precision rem round rsqrt select_n sign sin sinh sqrt
-    square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
+    imag integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul name ne neg
+    nextafter not one_minus_square or pow real reduce_precision rem round rsqrt select_n sign sin
+    sinh sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
 )
 
 

@@ -17,7 +17,7 @@ from functad.tree._map import Whole
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rows(Whole):
-    """An array of `shape` that is zero outside some rows. It is a pytree, and one leaf to `fd.tree`.
+    """An array of `shape` that is zero outside some rows. A pytree, and one leaf to `fd.tree`.
 
     Attributes:
         indices: The rows, ascending and each once, then padded with `shape[0]`.
@@ -157,7 +157,7 @@ def _checked(indices: jax.Array, count: int) -> jax.Array:
 def merge(ids: Any, values: Any, shape: tuple[int, ...], size: int | None = None) -> Rows:
     """Sum the rows that have one id. An id of `shape[0]` drops its row, even if that is NaN."""
     size = min(len(ids), shape[0]) if size is None else size
-    return Rows._of(*_merge(ids, values, shape[0], size), shape)
+    return Rows._of(*_merge(ids, values, shape[0], size), shape=shape)
 
 
 @jax.jit(static_argnums=(2, 3))

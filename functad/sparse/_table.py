@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from functad.tree._leaves import is_tracer
+
 
 def index_dtype(count: int) -> Any:
     """The type of the row numbers of a table, which include `count` itself as padding."""
@@ -42,7 +44,7 @@ def placed(x: Any, sharding: NamedSharding) -> Any:
 def replicated(x: Any) -> Any:
     """`x`, whole on every device of its mesh if it has one."""
     mesh = jax.typeof(x).sharding.mesh
-    if mesh.empty or not isinstance(x, jax.core.Tracer):
+    if mesh.empty or not is_tracer(x):
         return _concrete_replicated(x)
     whole = NamedSharding(mesh, PartitionSpec())
     if mesh.explicit_axes:
@@ -51,7 +53,7 @@ def replicated(x: Any) -> Any:
 
 
 def _concrete_replicated(x: Any) -> Any:
-    sharding = None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
+    sharding = None if is_tracer(x) else getattr(x, "sharding", None)
     if isinstance(sharding, NamedSharding):
         return jax.device_put(x, sharding.update(spec=PartitionSpec()))
     return x
