@@ -94,6 +94,8 @@ def run(
             # `vmap` would sum the gradient of a shared half-precision operand in half precision.
             mapped = [m or _is_half(v) for m, v in zip(varying, eqn.invars, strict=True)]
             fun: Callable[..., Any] = lambda *xs: _as_declared(eqn, *xs)
+            if name in ("gather", "dynamic_slice"):  # A table is widened, and never repeated.
+                mapped, fun = varying, lambda x, *at: rebind(eqn, [widen(x), *at])
             for _ in tile:
                 fun = jax.vmap(fun, [-1 if m else None for m in mapped], -1)
             outs = fun(*(spread(x) if m else x for x, m in zip(inputs, mapped, strict=True)))

@@ -19,6 +19,7 @@ class Tiles:
     shape: Shape
     origin: Shape
     counts: Shape
+    threaded: bool
 
     def corner(self, i: Any) -> list[Any]:
         """Where tile number `i` starts."""
@@ -32,11 +33,18 @@ class Tiles:
         """Apply `step(state, corner, shape)` to each tile in turn."""
         if (count := math.prod(self.counts)) == 1:
             return step(state, self.corner(0), self.shape)
-        visit = lambda state, i: (step(state, self.corner(i), self.shape), None)
+
+        def visit(state: Any, i: Any) -> tuple[Any, None]:
+            if self.threaded:
+                # This leaves `i` as it is. Newer XLA compiles a loop without a sort, a scatter or
+                # a library call into one function, which runs on one core.
+                i = lax.sort(jnp.stack([i, np.int32(count)]))[0]
+            return step(state, self.corner(i), self.shape), None
+
         return lax.scan(visit, state, jnp.arange(count, dtype="int32"))[0]
 
 
-def cover(grid: Shape, cells: int) -> list[Tiles]:
+def cover(grid: Shape, cells: int, cpu: bool) -> list[Tiles]:
     """Tiles of at most `cells`, in one or two shapes, with rows as long as they can be."""
     # A tile has the axes after `axis` in full, and one plane of each before it.
     axis = next(a for a in range(len(grid)) if math.prod(grid[a + 1 :]) <= cells)
@@ -50,6 +58,7 @@ def cover(grid: Shape, cells: int) -> list[Tiles]:
             (*(1 for _ in before), thickness, *after),
             (*(0 for _ in before), start, *(0 for _ in after)),
             (*before, count, *(1 for _ in after)),
+            threaded=cpu,
         )
         for thickness, start, count in ((length, 0, whole), (rest, size - rest, 1))
         if thickness

@@ -57,7 +57,7 @@ class Xla:
 
         zeros = lambda shape: [jnp.zeros(shape + aval.shape, aval.dtype) for aval in cell.out_avals]
         outs = zeros(grid)
-        for tiles in cover(grid, self.tile_cells(cell)):
+        for tiles in cover(grid, self.tile_cells(cell), self.cpu):
             outs = write(*tiles.sweep(step, (outs, zeros(tiles.shape), tiles.corner(0))))
         return outs
 
@@ -93,7 +93,7 @@ class Xla:
 
         zeros = lambda x: jnp.zeros(x.shape, _lanes.wide(x.dtype))
         totals = jax.tree.map(zeros, _keep([*shared, *sources], wanted))
-        for tiles in cover(self._grid(cell, fields), self.tile_cells(cell)):
+        for tiles in cover(self._grid(cell, fields), self.tile_cells(cell), self.cpu):
             totals = tiles.sweep(step, totals)
         for i, x in enumerate(fields, n):
             if wanted[i]:
@@ -159,7 +159,8 @@ def _bytes_a_cell(plan: Plan) -> int:
             total += size(eqn.outvars) // (2 if eqn.primitive.name in _lanes.ELEMENTWISE else 1)
             for inner in core.jaxprs_in_params(eqn.params):
                 steps = eqn.params.get("length", 1)
-                total += steps * sum(size(e.outvars) for e in equations(inner))
+                # Shared operands may be repeated for each cell too.
+                total += size(eqn.invars) + steps * sum(size(e.outvars) for e in equations(inner))
     return max(4, total)
 
 

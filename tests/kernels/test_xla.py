@@ -80,6 +80,12 @@ def test_bfloat16_is_summed_in_float32(backend, size, monkeypatch):
     )
 
 
+def test_a_bfloat16_table_is_summed_in_float32():
+    f = fd.stencil(lambda t, w: t[w[0]] + t[w].sum(), radius=(0,), backend="xla")
+    total = lambda t: f(t, np.ones(1024, np.int32)).astype("float32").sum()
+    assert jax.jit(jax.grad(total))(np.ones(3, jnp.bfloat16)).tolist() == [0, 2048, 0]
+
+
 def test_a_batch_that_needs_several_chunks(monkeypatch):
     monkeypatch.setattr(_xla.Xla, "tile_cells", lambda *_: 10)
     cell = lambda p, w: jnp.sin(p * w[0]) * w[2]
@@ -104,4 +110,4 @@ def test_a_loop_of_stencils_keeps_no_indices_or_masks():
     looped = lambda p, x: jax.lax.scan(lambda x, _: (step(p, x), None), x, length=2)[0]
     params, x = jax.device_put((model.params, np.zeros((128,) * 3, "f")), jax.devices("cpu")[0])
     memory = jax_step(looped).lower(params, x).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < 7.5 * x.nbytes, memory.temp_size_in_bytes / x.nbytes
+    assert memory.temp_size_in_bytes < 7.5 * x.nbytes
