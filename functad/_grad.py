@@ -10,6 +10,7 @@ from functad._sparse_loop import loop_rule
 from functad.sparse._control import RULES
 from functad.sparse._gradient import sparse_value_and_grad
 from functad.transforms._loss import check_scalar, split_aux
+from functad.transforms._mesh import with_auto_axes
 from functad.transforms._partition import Argnums, Partition
 from functad.tree._flatten import unwrap
 from functad.tree._select import Selector
@@ -49,6 +50,7 @@ def differentiate(
 ) -> Callable[P, tuple[Any, Any]]:
     """`value_and_grad`. Unless `merged`, a table gets `Repeats` in place of `Rows`."""
 
+    @with_auto_axes
     @functools.wraps(f, updated=())
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> tuple[Any, Any]:
         part = Partition(f, args, argnums, wrt=wrt, frozen=frozen)

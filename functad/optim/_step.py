@@ -11,7 +11,7 @@ import optax
 
 from functad.optim._optimizer import apply_updates, optimizer
 from functad.optim._reach import checked_gradient
-from functad.transforms._jit import _compiler, split_donated
+from functad.transforms._jit import compiler, over_structs, split_donated
 from functad.transforms._names import call_naming, function_name
 from functad.tree._flatten import Treedef, flatten, unwrap
 from functad.tree._nodes import static_field
@@ -75,8 +75,8 @@ def train_step(
         return (*new, value), tables
 
     if jit:
-        return _InPlace(_named_after(loss, whole), donate)
-    compiled = _InPlace(update, donate)
+        return _in_place(_named_after(loss, whole), donate)
+    compiled = _in_place(update, donate)
 
     def step(params: Any, state: Any, /, *batch: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
         value, grads = gradient(params, *batch, **kwargs)
@@ -118,76 +118,42 @@ class _Outcome:
         return self.treedef.unflatten([take() if i is None else inputs[i] for i in self.sources])
 
 
-class _InPlace:
-    """Compiles `fun(params, state, ...) -> result, tables`, donating the leaves in `tables`.
+def _in_place(fun: Callable[..., Any], donate: bool | None) -> Any:
+    """Compile `fun(params, state, ...) -> result, tables`, donating the leaves in `tables`.
 
     Which those are is known only after tracing, so the traced function is called from a second
     `jit` that donates them. JAX's cache makes that one trace.
     """
 
-    def __init__(self, fun: Callable[..., Any], donate: bool | None) -> None:
-        @functools.wraps(fun)
-        def outcome(*args: Any, **kwargs: Any) -> _Outcome:
-            inputs, owned = flatten((args, kwargs))[0], flatten(args[:2])[0]
-            result, tables = fun(*args, **kwargs)
-            given = set(map(id, tables if donate is None else owned if donate else ()))
-            kept = {id(x): i for i, x in enumerate(owned) if id(x) not in given}
-            leaves, treedef = flatten(result, name="result")
-            treedef.check_static("result")
-            sources = tuple(kept.get(id(x)) for x in leaves)
-            computed = [x for x, i in zip(leaves, sources, strict=True) if i is None]
-            return _Outcome(computed, treedef, sources, tuple(id(x) in given for x in inputs))
+    @functools.wraps(fun)
+    def outcome(*args: Any, **kwargs: Any) -> _Outcome:
+        inputs, owned = flatten((args, kwargs))[0], flatten(args[:2])[0]
+        result, tables = fun(*args, **kwargs)
+        given = set(map(id, tables if donate is None else owned if donate else ()))
+        kept = {id(x): i for i, x in enumerate(owned) if id(x) not in given}
+        leaves, treedef = flatten(result, name="result")
+        treedef.check_static("result")
+        sources = tuple(kept.get(id(x)) for x in leaves)
+        computed = [x for x, i in zip(leaves, sources, strict=True) if i is None]
+        return _Outcome(computed, treedef, sources, tuple(id(x) in given for x in inputs))
 
-        def donating(treedef: Treedef, mask: tuple[bool, ...], given: list, kept: list) -> Any:
-            sources = iter(kept), iter(given)
-            return traced(treedef, (), [], [next(sources[donated]) for donated in mask])
+    def train_step(treedef: Treedef, mask: tuple[bool, ...], given: list, kept: list) -> Any:
+        sources = iter(kept), iter(given)
+        return traced(treedef, (), [], [next(sources[donated]) for donated in mask])
 
-        traced = _compiler(outcome)
-        donating.__name__ = donating.__qualname__ = "train_step"
-        self._outcome, self._traced, self._name = outcome, traced, call_naming(fun)
-        self._compiled = jax.jit(donating, static_argnums=(0, 1), donate_argnums=2)
-        self._masks: dict[Treedef, tuple[bool, ...]] = {}
-
-    def _split(self, args: tuple, kwargs: dict) -> tuple[list[Any], tuple]:
-        leaves, treedef = flatten((args, kwargs), name=self._name)
+    def split(args: tuple, kwargs: dict) -> tuple[tuple, Callable[[Any], Any]]:
+        leaves, treedef = flatten((args, kwargs), name=name)
         try:
-            mask = self._masks.get(treedef)
+            mask = masks.get(treedef)
         except TypeError:  # An unhashable leaf, which the next check names.
             mask = None
         if mask is None:
-            treedef.check_static(self._name)
-            outcome = unwrap(self._traced.eval_shape(treedef, (), [], leaves))
-            mask = self._masks[treedef] = outcome.donated
-        return leaves, (treedef, mask, *split_donated(leaves, mask))
+            treedef.check_static(name)
+            mask = masks[treedef] = unwrap(traced.eval_shape(treedef, (), [], leaves)).donated
+        return (treedef, mask, *split_donated(leaves, mask)), lambda out: unwrap(out).result(leaves)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        leaves, inputs = self._split(args, kwargs)
-        return unwrap(self._compiled(*inputs)).result(leaves)
-
-    def lower(self, *args: Any, **kwargs: Any) -> "_Stage":
-        inputs = self._split(args, kwargs)[1]
-        return _Stage(self._compiled.lower(*inputs), self, inputs[0])
-
-
-@dataclasses.dataclass(frozen=True)
-class _Stage:
-    """JAX's `Lowered`, and then its `Compiled`, which here is called as the step is."""
-
-    _stage: Any
-    _step: _InPlace
-    _treedef: Treedef
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stage, name)
-
-    def compile(self, *args: Any, **kwargs: Any) -> "_Stage":
-        return _Stage(self._stage.compile(*args, **kwargs), self._step, self._treedef)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        leaves, (treedef, _, given, kept) = self._step._split(args, kwargs)
-        if treedef != self._treedef:
-            raise TypeError(
-                "The arguments' structure or static leaves differ from those that this program "
-                "was compiled for. Lower it again, or call the step itself."
-            )
-        return unwrap(self._stage(given, kept)).result(leaves)
+    masks: dict[Treedef, tuple[bool, ...]] = {}
+    traced, name = compiler(outcome), call_naming(fun)
+    return over_structs(
+        outcome, jax.jit(train_step, static_argnums=(0, 1), donate_argnums=2), split
+    )

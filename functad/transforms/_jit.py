@@ -49,35 +49,46 @@ def jit(f: Callable[P, R], *, donate_argnums: int | Sequence[int] = ()) -> Jitte
     >>> fd.jit(lambda p: p["w"] ** p["n"])({"w": 3.0, "n": 2}).item()
     9.0
     """
-    compiled, name = _compiler(f), call_naming(f)
+    compiled, name = compiler(f), call_naming(f)
     donating = donate_argnums not in ((), [])
 
-    def split(args: tuple, kwargs: dict) -> tuple[Any, ...]:
+    def split(args: tuple, kwargs: dict) -> tuple[tuple, Callable[[Any], Any]]:
         leaves, treedef = flatten((args, kwargs), name=name)
         if not donating:
-            return treedef, (), [], leaves
+            return (treedef, (), [], leaves), unwrap
         numbers = resolve_argnums(donate_argnums, len(args), "donate_argnums")
         marks = tuple(i in numbers for i in range(len(args))), False
         mask = tuple(treedef.flatten_up_to(marks, "", lambda x: isinstance(x, bool)))
-        return treedef, mask, *split_donated(leaves, mask)
+        return (treedef, mask, *split_donated(leaves, mask)), unwrap
+
+    return over_structs(f, compiled, split)
+
+
+Split = Callable[[tuple, dict], tuple[tuple, Callable[[Any], Any]]]
+"""From a call to `(treedef, donation mask, donated leaves, other leaves)`, and the way back."""
+
+
+def over_structs(f: Callable[..., Any], compiled: Any, split: Split) -> Any:
+    """A function that looks like `f` and calls `compiled`, with `.lower`."""
+    name = call_naming(f)
 
     @with_auto_axes
     @functools.wraps(f, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        inputs = split(args, kwargs)
+        inputs, finish = split(args, kwargs)
         try:
-            return unwrap(compiled(*inputs))
+            return finish(compiled(*inputs))
         except (TypeError, ValueError):
             inputs[0].check_static(name)  # JAX's own message for these has no path.
             raise
 
     def lower(*args: Any, **kwargs: Any) -> _Lowered:
-        inputs = split(args, kwargs)
+        inputs, _ = split(args, kwargs)
         inputs[0].check_static(name)
         return _Lowered(compiled.lower(*inputs), split, inputs[0])
 
     wrapped.lower = with_auto_axes(lower)  # type: ignore
-    return wrapped  # type: ignore
+    return wrapped
 
 
 def split_donated(leaves: list[Any], mask: Sequence[bool]) -> tuple[list[Any], list[Any]]:
@@ -94,7 +105,7 @@ def split_donated(leaves: list[Any], mask: Sequence[bool]) -> tuple[list[Any], l
 _COMPILERS: weakref.WeakKeyDictionary[Callable, Any] = weakref.WeakKeyDictionary()
 
 
-def _compiler(f: Callable[..., Any]) -> Any:
+def compiler(f: Callable[..., Any]) -> Any:
     """As in JAX, wrapping one function twice shares its compiled programs."""
     if not isinstance(f, types.FunctionType):
         return _new_compiler(lambda: f)
@@ -146,7 +157,7 @@ def _warn(f: Callable[..., Any], history: list[tuple[Treedef, list[str]]]) -> No
 class _Lowered:
     """JAX's `Lowered`, and then its `Compiled`, which here is called with structs."""
 
-    def __init__(self, stage: Any, split: Callable[..., Any], treedef: Treedef) -> None:
+    def __init__(self, stage: Any, split: Split, treedef: Treedef) -> None:
         self._stage, self._split, self._treedef = stage, split, treedef
 
     def __getattr__(self, name: str) -> Any:
@@ -156,10 +167,10 @@ class _Lowered:
         return _Lowered(self._stage.compile(*args, **kwargs), self._split, self._treedef)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        treedef, _, given, kept = self._split(args, kwargs)
+        (treedef, _, given, kept), finish = self._split(args, kwargs)
         if treedef != self._treedef:
             raise TypeError(
                 "The arguments' structure or static leaves differ from those that this program "
-                "was compiled for. Lower it again, or call the fd.jit function itself."
+                "was compiled for. Lower it again, or call the function itself."
             )
-        return unwrap(self._stage(given, kept))
+        return finish(self._stage(given, kept))

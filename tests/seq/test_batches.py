@@ -1,8 +1,10 @@
+import contextlib
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding
 
@@ -112,3 +114,22 @@ def test_every_function_takes_a_sharded_batch(axis_type):
     found, expected = fd.jit(everything)(batch), everything(fd.unpack(batch))
     assert_close(([list(xs) for xs in found[0]], found[1]), expected)
     assert seq.stack(found[0][1]).shape == (5,)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_training_on_sharded_batches_equals_one_device(axis_type, sparse):
+    embed = lambda table, bag: seq.sum(seq.map(lambda word: table[word], bag))
+    loss = lambda table, bags: seq.mean(seq.map(lambda bag: jnp.sum(embed(table, bag) ** 2), bags))
+    tx, bags, results = fd.optimizer(optax.adam(0.1)), [[5, 9, 5], [], [2], [7, 3], [9], [4]], []
+    step, split = fd.train_step(loss, tx, sparse=sparse), on_mesh(axis_type)
+    for sharding in (None, split):
+        table = jnp.arange(24.0).reshape(12, 2)
+        state = tx.init(table)
+        with jax.set_mesh(split.mesh) if sharding and sparse else contextlib.nullcontext():
+            for batch in fd.batches(bags, 5, sharding=sharding):
+                table, state, _ = step(table, state, batch)
+        results.append(table)
+    assert_close(*results)
+    if not sparse:
+        assert_close(fd.grad(loss)(table, batch), fd.grad(loss)(np.array(table), bags[5:]))
