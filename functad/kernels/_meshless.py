@@ -46,10 +46,11 @@ def _strip(x: Any, context: AbstractMesh | None) -> Any:
 
     def rule(eqn: core.JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
         # A literal's type names the mesh too.
-        pairs = zip(inputs, eqn.invars, strict=True)
+        pairs: Any = zip(inputs, eqn.invars, strict=True)
         inputs = [
-            np.asarray(x, v.aval.dtype) if isinstance(v, core.Literal) else x for x, v in pairs
-        ]  # type: ignore
+            np.asarray(x, abstract(v.aval).dtype) if isinstance(v, core.Literal) else x
+            for x, v in pairs
+        ]
         if eqn.primitive.name in _CASTS:
             return inputs
         if eqn.primitive.name == "jit":
