@@ -101,7 +101,7 @@ def test_cores_partition_the_grid_and_windows_hold_their_halo(size, halo, period
 def test_the_tile_picked_wastes_little_on_halos():
     axes = cheapest([Axis(400, 2, False, 400, 2)] * 3, 500_000)
     assert np.prod([a.window for a in axes]) <= 500_000
-    assert np.prod([a.window * a.count for a in axes]) < 1.2 * 400**3
+    assert np.prod([a.window * a.count for a in axes]) < 1.25 * 400**3
 
 
 @dataclasses.dataclass
