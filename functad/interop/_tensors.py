@@ -30,7 +30,7 @@ def require_torch() -> Any:
     except ImportError as error:
         raise ImportError(
             "The PyTorch bridge needs PyTorch, which could not be imported. Install the extra: "
-            "pip install 'functad[torch]'"
+            "pip install '.[torch]' in functad's checkout"
         ) from error
 
 
