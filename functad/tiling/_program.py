@@ -80,4 +80,5 @@ def footprint(program: Any, shared: list, windows: list, rank: int, cotangents: 
     # A tile's inputs and their copy on the device, the next ones, and those as the file has them
     # (perhaps twice as wide). Then its results, and the last tile's with their copy on the host.
     streams = 5 * size([windows, cotangents]) + 3 * stats.output_size_in_bytes
-    return stats.temp_size_in_bytes + size(shared) + streams
+    # Half as much again for the holes that freed buffers leave in the heap.
+    return stats.temp_size_in_bytes * 3 // 2 + size(shared) + streams
