@@ -84,7 +84,7 @@ def report(gpu, model, size):
         read = lambda pattern: [p.read_text() for p in sorted(pathlib.Path(folder).glob(pattern))]
         kernels, others, logs = read("*.ptx"), read("xla/*.ptx"), "".join(read("*.ptxas"))
     registers = re.findall(r"Used (\d+) registers", logs)
-    spills = re.findall(r"(\d+) bytes spill stores", logs)
+    spills = re.findall(r"stack frame, (\d+) bytes spill stores", logs)
     if not (others and kernels and len(kernels) == len(registers) == len(spills)):
         sys.exit(f"The compiler left no PTX or no report for {model} on the {gpu}.")
     atomics = sum(len(ATOMIC.findall(text)) for text in kernels + others)

@@ -209,7 +209,7 @@ CASES = {
         fields=((2,), (1, 2)),
     ),
     "largest product": Case(
-        lambda w, x: jnp.tanh((x * w + 1).max()), (1, 1), (6, 7), "wrap", shared=((3, 3),)
+        lambda w, x: jnp.tanh((x * w).max()), (1, 1), (6, 7), "wrap", shared=((3, 3),)
     ),
     "log, on a grid that fits no block": Case(
         lambda a, x: a * jnp.log(x).sum(), grid=(131,), shared=((),), positive=True
