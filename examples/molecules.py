@@ -83,7 +83,7 @@ def predict(net: Network, mol: Molecule):
             layer.message(seq.take(h, bond.source), fd.one_hot(bond.order))
         )
         targets = seq.map(lambda bond: bond.target, mol.bonds)
-        inbox = seq.segment(seq.map(send, mol.bonds), targets, like=h)
+        inbox = seq.segment(seq.map(send, mol.bonds), targets, like=h, initial=0 * layer.message.b)
         return seq.map(lambda own, heard: own + jax.nn.silu(layer.update(own, heard)), h, inbox)
 
     h = seq.map(embed, mol.atoms)

@@ -1,29 +1,65 @@
 """Function transforms on JAX for structs, ragged lists, huge tables and voxel kernels."""
 
-import importlib
-from typing import Any
+from functad import seq, tree
+from functad._grad import grad, value_and_grad
+from functad.interop import jax_to_torch, torch_to_jax
+from functad.kernels import stencil
+from functad.loops import decide, loop
+from functad.optim import apply_updates, optimizer, train_step
+from functad.seq._batches import batches
+from functad.seq._match import match
+from functad.seq._pack import pack
+from functad.seq._ragged import Ragged, unpack
+from functad.seq._values import one_hot, ordinal
+from functad.sparse import Rows
+from functad.tiling import tiled
+from functad.transforms import (
+    Pullback,
+    RecompileWarning,
+    check_grads,
+    custom_vjp,
+    hessian,
+    jacfwd,
+    jacrev,
+    jit,
+    jvp,
+    vjp,
+    vmap,
+)
+from functad.tree._nodes import static_field
 
-_HOMES = {
-    "tree": "static_field",
-    "_grad": "grad value_and_grad",
-    "transforms": "jit vmap RecompileWarning vjp jvp Pullback jacrev jacfwd hessian custom_vjp "
+__all__ = [
+    "Pullback",
+    "Ragged",
+    "RecompileWarning",
+    "Rows",
+    "apply_updates",
+    "batches",
     "check_grads",
-    "seq._public": "Ragged pack unpack batches one_hot ordinal match",
-    "sparse": "Rows",
-    "optim": "optimizer apply_updates train_step",
-    "kernels": "stencil",
-    "loops": "loop decide",
-    "tiling": "tiled",
-    "interop": "torch_to_jax jax_to_torch",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("tree", "seq"):
-        return importlib.import_module(f"functad.{name}")
-    if name == "static_field":
-        return importlib.import_module("functad.tree._nodes").static_field
-    for home, names in _HOMES.items():
-        if name in names.split():
-            return getattr(importlib.import_module(f"functad.{home}"), name)
-    raise AttributeError(name)
+    "custom_vjp",
+    "decide",
+    "grad",
+    "hessian",
+    "jacfwd",
+    "jacrev",
+    "jax_to_torch",
+    "jit",
+    "jvp",
+    "loop",
+    "match",
+    "one_hot",
+    "optimizer",
+    "ordinal",
+    "pack",
+    "seq",
+    "static_field",
+    "stencil",
+    "tiled",
+    "torch_to_jax",
+    "train_step",
+    "tree",
+    "unpack",
+    "value_and_grad",
+    "vjp",
+    "vmap",
+]

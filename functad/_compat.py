@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 from jax.extend import core
 
 
@@ -23,3 +24,8 @@ def open_constants(jaxpr: core.ClosedJaxpr) -> tuple[core.ClosedJaxpr, list[Any]
     old = jaxpr.jaxpr
     inputs, info = [*old.constvars, *old.invars], old.debug_info.with_unknown_names()
     return closed(core.Jaxpr([], inputs, old.outvars, old.eqns, old.effects, info)), [*jaxpr.consts]
+
+
+# The oldest GPU that Mosaic GPU compiles for. On an older one it aborts the process, so there is
+# nothing to ask but the version.
+MOSAIC_FROM = (8, 0) if jax.__version_info__ >= (0, 11, 2) else (9, 0)

@@ -13,6 +13,9 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 # What an example must print: a pattern for a number, and its least and greatest value.
 PROMISES = {
     "molecules.py": [(r"Test RMSE: ([\d.]+)", 0, 0.75), (r"Compiles of the step: (\d+)", 1, 3)],
+    "ratings.py": [(r"test RMSE ([\d.]+)", 0, 1.23)],
+    "mri.py": [(r"held-out Dice ([\d.]+)", 0.92, 1)],
+    "distributed.py": [(r"volume: .* on (\d) devices", 4, 4)],
 }
 
 

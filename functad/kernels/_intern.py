@@ -10,25 +10,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend import core
 
-from functad import _compat
 from functad.transforms._jaxpr import abstract, equations, evaluate
-
-_CUSTOM = ("custom_jvp_call", "custom_vjp_call")
+from functad.transforms._program import Program, is_custom
 
 
 def intern(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
     """An earlier jaxpr with the same values and derivatives, if there is one; else this one."""
     try:
-        key = _key(jaxpr)
-        if any(eqn.primitive.name in _CUSTOM for eqn in equations(jaxpr)):
+        key = Program(jaxpr, rules=False)
+        if any(map(is_custom, equations(jaxpr))):
             # Custom rules are fresh closures each time, so compare what they compute.
-            key = key, _key(_derivative(jaxpr))
+            key = key, Program(_derivative(jaxpr), rules=False)
         return _slot(key).setdefault("jaxpr", jaxpr)
     except (TypeError, ValueError, NotImplementedError):
-        return jaxpr  # It holds something unhashable, or has no derivative.
+        return jaxpr  # It has no derivative.
 
 
 @functools.lru_cache(maxsize=512)
@@ -45,29 +42,3 @@ def _derivative(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
         return [g for g in pullback(outs) if g.dtype != jax.dtypes.float0]
 
     return jax.make_jaxpr(pull_back)(*map(abstract, jaxpr.in_avals))
-
-
-def _key(x: Any) -> Hashable:
-    if isinstance(x, tuple | list):
-        return type(x), *map(_key, x)
-    if not isinstance(x, core.Jaxpr | core.ClosedJaxpr):
-        return type(x), x
-    closed = _compat.closed(x)
-    numbers: dict[Any, int] = {}
-
-    def atom(v: Any) -> Hashable:
-        if isinstance(v, core.Literal):
-            return v.aval, np.asarray(v.val).tobytes()
-        return v.aval, numbers.setdefault(v, len(numbers))
-
-    def equation(eqn: core.JaxprEqn) -> Hashable:
-        names = ["call_jaxpr"] if eqn.primitive.name in _CUSTOM else sorted(eqn.params)
-        params = tuple((name, _key(eqn.params[name])) for name in names)
-        return eqn.primitive, params, *map(atom, [*eqn.invars, *eqn.outvars])
-
-    return (
-        tuple(np.asarray(c).tobytes() for c in closed.consts),
-        tuple(map(atom, [*closed.jaxpr.constvars, *closed.jaxpr.invars])),
-        tuple(map(equation, closed.jaxpr.eqns)),
-        tuple(map(atom, closed.jaxpr.outvars)),
-    )

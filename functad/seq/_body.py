@@ -1,4 +1,4 @@
-"""Run a traced body in a lane. Two of JAX's batching rules need help when it uses lists."""
+"""Run a traced body in a lane. JAX's batching of `cond` and of custom rules needs help."""
 
 import functools
 import itertools
@@ -14,6 +14,7 @@ from functad.seq import _scope
 from functad.seq._collective import Op, by_lane, collective_p
 from functad.seq._columns import zero_unless
 from functad.seq._lanes import Body, guard
+from functad.transforms._gate import gate
 from functad.transforms._jaxpr import abstract, equations, evaluate, rebind
 from functad.tree._leaves import is_inexact
 
@@ -32,15 +33,17 @@ def _has_lists(eqn: core.JaxprEqn) -> bool:
 
 
 def _rule(real: Any, eqn: core.JaxprEqn, inputs: list[Any]) -> list[Any]:
-    if _scope.depth() == 0 or not _has_lists(eqn):
+    if _scope.depth() == 0:
         return rebind(eqn, inputs)
-    custom = primitives.custom_vjp_call_p
-    if any(e.primitive is custom and _has_lists(e) for e in (eqn, *_within(eqn))):
+    rules = [e for e in (eqn, *_within(eqn)) if e.primitive is primitives.custom_vjp_call_p]
+    if any(map(_has_lists, rules)):
         return _custom_vjp(eqn, real, inputs)
-    if eqn.primitive is primitives.cond_p and _is_batched(inputs[0]):
+    if eqn.primitive is primitives.cond_p and _has_lists(eqn) and _is_batched(inputs[0]):
         return _cond(eqn, inputs[0], inputs[1:])
-    if eqn.primitive is primitives.jit_p:
+    if eqn.primitive is primitives.jit_p and (rules or _has_lists(eqn)):
         return evaluate(eqn.params["jaxpr"], inputs, functools.partial(_rule, real))
+    if rules:  # A rule need not be linear, and may make something of a copy's zero cotangent.
+        inputs = [gate(real, x) if is_inexact(x) and _is_batched(x) else x for x in inputs]
     return rebind(eqn, inputs)
 
 

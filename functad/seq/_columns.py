@@ -35,6 +35,8 @@ class Lists:
     """What `unpack` makes of a list: `list`, `tuple` or `np.ndarray`."""
     full: bool = static_field(default=False)
     """One row and no padding, as when made from an array."""
+    rank: Any = static_field(default=None)
+    """In a `Ragged`, that of the first float element, by which a Jacobian's extra axes show."""
     sharded: bool = static_field(default=False)
     """One row, cut into parts: every array has a first axis with one entry a device."""
 

@@ -13,7 +13,7 @@ from functad.seq._ragged import Ragged, contents, on_device, on_host
 from functad.tree._flatten import flatten
 from functad.tree._leaves import describe, is_tracer
 
-_MISFIT = "The lengths must be between 0 and `longest`, and add up to the number of values."
+_MISFIT = "The lengths must add up to the number of values, with none negative or over `longest`."
 
 
 def from_lengths(values: Any, lengths: Any, longest: int | None) -> Ragged:

@@ -16,7 +16,7 @@ from functad.seq._check import fail_if
 from functad.seq._collective import Op, refuse_batched_columns
 from functad.seq._columns import Lists, at, is_lists, join, map_columns, zero_unless
 from functad.seq._lanes import Body, run_lanes
-from functad.seq._ragged import Inner, Row, contents, is_ragged, ragged
+from functad.seq._ragged import Inner, Ragged, Row, contents, is_ragged, ragged
 from functad.seq._values import lift
 from functad.transforms._jaxpr import abstract, trace
 from functad.tree._flatten import flatten, unwrap
@@ -78,7 +78,8 @@ class _Element:
 
     def __init__(self, fn: Callable[..., Any], lists: Lists, depth: int) -> None:
         one = lambda x: abstract(x, x.shape[1:])
-        values = map_columns(lists.values, one, lambda x: jax.tree.map(abstract, ragged(x)))
+        marked = lambda x: Ragged._of(list(builtins.map(abstract, flatten(x)[0])), flatten(x)[1])
+        values = map_columns(lists.values, one, marked)
 
         def body(slot: Any, values: Any) -> Any:
             parts, treedef = flatten(values, is_ragged)

@@ -94,9 +94,16 @@ def _classes(value: Any) -> tuple[type, ...]:
 
 def _pick(value: Any, cases: Cases) -> Any:
     classes = _classes(value)
+    if is_tracer(value) and float in classes and float in cases and {int, bool} & set(cases):
+        raise TypeError(
+            "fd.match cannot tell a float from an int or a bool here, since packed numbers share "
+            "one column. Hold each kind in a dataclass of its own, and match on those."
+        )
     for case in cases:
         if case is value or (isinstance(case, type) and any(issubclass(c, case) for c in classes)):
             return case
+    if int in classes and float in cases and int not in cases:  # As annotations read `float`.
+        return float
     if ... in cases:
         return ...
     name = lambda x: getattr(x, "__name__", None) or ("..." if x is ... else str(x))

@@ -12,7 +12,7 @@ from functad.seq import _scope
 from functad.seq._columns import Lists, gather, is_key, is_lists
 from functad.seq._values import Code, Opaque, Tagged, Text
 from functad.tree._flatten import Wrapped, flatten, show, unwrap
-from functad.tree._leaves import describe, is_tracer
+from functad.tree._leaves import describe, is_inexact, is_tracer
 from functad.tree._map import Whole
 from functad.tree._nodes import LAYOUT_FIELD, static_field
 
@@ -56,6 +56,14 @@ class Ragged(Opaque, Wrapped):
     def __len__(self) -> int:
         lists = self._known("len()", "seq.length")
         return lists.capacity if lists.full else int(np.asarray(lists.offsets)[..., -1].sum())
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Ragged | list):
+            self._refuse()
+        self._known("`==`", "seq.map on the elements, or seq.length")
+        return unpack(self) == list(other)
+
+    __hash__ = object.__hash__  # type: ignore
 
     def __bool__(self) -> bool:
         self._known("`if`", "seq.length(xs) > 0, with fd.match or jnp.where")
@@ -137,7 +145,19 @@ class Inner(Ragged, Whole):
 
 
 def ragged(data: Lists | Row) -> Ragged:
-    return (Inner if isinstance(data, Row) else Ragged)._of(*flatten(data))
+    if isinstance(data, Row):
+        return Inner._of(*flatten(data))
+    return Ragged._of(*flatten(dataclasses.replace(data, rank=_first_float(data)[0])))
+
+
+def _first_float(lists: Lists) -> tuple[int | None, tuple[int, ...], int]:
+    """Of the first float column: the rank of one element, its whole shape, and its capacity."""
+    for x in flatten(lists.values, is_lists)[0]:
+        if is_lists(x) and (found := _first_float(x))[0] is not None:
+            return found
+        if not is_lists(x) and is_inexact(x):
+            return np.ndim(x) - lists.owner.ndim, np.shape(x), lists.capacity
+    return None, (), 0
 
 
 def is_ragged(x: Any) -> bool:
@@ -148,21 +168,34 @@ def contents(xs: Ragged) -> Lists | Row:
     """What is inside, checked for the extra axes that `vmap` and Jacobians add."""
     data = unwrap(xs)
     lists = data.lists if isinstance(data, Row) else data
-    leading = lists.owner.shape
-    columns = [x for x in flatten(lists.values, is_lists)[0] if not is_lists(x)]
-    if len(leading) != 1 + lists.sharded or any(
-        np.shape(x)[: len(leading)] != leading for x in columns
-    ):
+    rank, shape, capacity = _first_float(lists)
+    grown = (
+        None not in (rank, lists.rank)
+        and rank > lists.rank
+        and shape[rank - lists.rank] == capacity
+    )
+    if grown or lists.owner.ndim != 1 + lists.sharded or not _well_formed(lists):
         raise ValueError(
             "This Ragged has extra leading axes, from vmap or a Jacobian, or its columns changed "
             "length. Use it under fd.vmap, or pick one entry: fd.tree.map(lambda x: x[i], ...) "
             "for a Jacobian, jax.tree.map for the result of vmap."
         )
-    return data
+    return data if isinstance(data, Row) else dataclasses.replace(data, rank=None)
+
+
+def _well_formed(lists: Lists) -> bool:
+    leading = lists.owner.shape
+    return all(
+        x.rows == lists.capacity and _well_formed(x)
+        if is_lists(x)
+        else np.shape(x)[: len(leading)] == leading
+        for x in flatten(lists.values, is_lists)[0]
+    )
 
 
 def on_device(lists: Lists, sharding: Any = None) -> Ragged:
-    leaves, treedef = flatten(lists)
+    whole = ragged(lists)
+    leaves, treedef = whole._leaves, whole._treedef
     pending = [i for i, x in enumerate(leaves) if isinstance(x, np.ndarray) or sharding]
     with jax.ensure_compile_time_eval():  # Known lengths stay known under jit.
         moved = dict(

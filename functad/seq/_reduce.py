@@ -106,10 +106,16 @@ def _reduce(how: str, xs: Any, initial: Any) -> Any:
         leaves, treedef = _numbers(lists.values, caller)
         one = lambda x: at(_combine(how, x, lists.owner, lists.rows, lists.lengths, True), row)
         results = _forms.read(form, lambda: [one(x) for x in leaves])
-    if initial is not None:
-        defaults = treedef.flatten_up_to(lift(initial), "initial", is_traced)
-        results = [jnp.where(count == 0, d, x) for d, x in zip(defaults, results, strict=True)]
-    return treedef.unflatten(results)
+    result = treedef.unflatten(results)
+    return result if initial is None else _or_initial(result, count, initial)
+
+
+def _or_initial(result: Any, count: Any, initial: Any) -> Any:
+    leaves, treedef = flatten(result)
+    defaults = treedef.flatten_up_to(lift(initial), "initial", is_traced)
+    return treedef.unflatten(
+        jnp.where(count == 0, d, x) for d, x in zip(defaults, leaves, strict=True)
+    )
 
 
 def sum(xs: Any, initial: Any = None) -> Any:
@@ -155,7 +161,7 @@ def softmax(xs: Any) -> Any:
     return seq_map(lambda w: tree_map(jnp.divide, w, total), weights)
 
 
-def segment(xs: Any, ids: Any, *, like: Any, reduce: str = "sum") -> Any:
+def segment(xs: Any, ids: Any, *, like: Any, reduce: str = "sum", initial: Any = None) -> Any:
     """Return a list as long as `like`, with each of `xs` combined at its entry of `ids`.
 
     An id outside `like`, a negative one too, is dropped, as in `jax.ops.segment_sum`. A place that
@@ -166,6 +172,8 @@ def segment(xs: Any, ids: Any, *, like: Any, reduce: str = "sum") -> Any:
         ids: For each of `xs`, an integer position in `like`.
         like: The list to combine into, such as the atoms. Only its length is read.
         reduce: "sum", "mean", "max" or "min".
+        initial: What a place that receives nothing holds. An empty Python list of `xs` has no shape
+            to go by, so without this its places hold scalars.
 
     >>> fd.seq.segment(jnp.array([1.0, 2.0, 4.0]), jnp.array([2, 0, 2]), like=jnp.zeros(3)).tolist()
     [2.0, 0.0, 5.0]
@@ -177,9 +185,18 @@ def segment(xs: Any, ids: Any, *, like: Any, reduce: str = "sum") -> Any:
         _forms.check_list(each, caller)
     if any(_forms.is_python(x) and not x for x in (xs, ids)):
         seq_map(lambda x, i: x, xs, ids)  # Both must be empty.
-        return seq_map(lambda _: lift(_OF_NOTHING[reduce]), like)
+        return seq_map(lambda _: _reduce(reduce, [], initial), like)
     if _forms.is_python(like) and not like:
         return []
+    found = _segment(xs, ids, like, reduce)
+    if initial is None:
+        return found
+    counts = _segment(seq_map(lambda _: 1, ids), ids, like, "sum")
+    return seq_map(lambda x, count: _or_initial(x, count, initial), found, counts)
+
+
+def _segment(xs: Any, ids: Any, like: Any, reduce: str) -> Any:
+    caller = "seq.segment"
     if _forms.is_python(xs):
         xs = ragged(dense(_stacked(xs, caller), len(xs)))
     target = _forms.form_of(like, caller) if is_ragged(like) else dense(None, len(like))
@@ -198,17 +215,14 @@ def segment(xs: Any, ids: Any, *, like: Any, reduce: str = "sum") -> Any:
 
     def combine(slots: Any, size: int) -> list[Any]:
         slots = jnp.where(lists.valid & (ids >= 0), slots, size)
-        counts = jax.ops.segment_sum(jnp.ones_like(slots), slots, size) if reduce == "mean" else 0
+        counts = jax.ops.segment_sum(jnp.ones_like(slots), slots, size)
         return [_combine(reduce, x, slots, size, counts) for x in leaves]
 
     if isinstance(source, Row) and isinstance(target, Row) and source.depth == target.depth:
         columns = combine(at(into.offsets, lists.owner) + ids, into.capacity)
         return _forms.holding(target, into.holding(treedef.unflatten(columns)))
-    into = (
-        _forms.alone(dataclasses.replace(target, lists=into.holding(None)))
-        if isinstance(target, Row)
-        else into
-    )
+    if isinstance(target, Row):
+        into = _forms.alone(dataclasses.replace(target, lists=into.holding(None)))
     size, row = into.capacity, _forms.row_of(source)
     own_part = lambda x: at(x.reshape(lists.rows, size, *x.shape[1:]), row)
     table = lambda: [own_part(x) for x in combine(lists.owner * size + ids, lists.rows * size)]

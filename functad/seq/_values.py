@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from functad.seq._hints import field_hints, is_record
 from functad.tree._flatten import flatten
 from functad.tree._leaves import describe
 from functad.tree._nodes import LAYOUT_FIELD, static_field
@@ -89,7 +90,29 @@ class Tagged(Opaque):
     cases: tuple[Any, ...]
     classes: tuple[type, ...] = static_field()
 
-    __eq__ = __ne__ = __hash__ = __iter__ = __len__ = __getitem__ = Opaque._refuse  # type: ignore
+    __hash__ = __iter__ = __len__ = __getitem__ = Opaque._refuse  # type: ignore
+
+    def __eq__(self, other: object) -> Any:
+        """For an optional enum."""
+        if not isinstance(other, enum.Enum) or not all(
+            case is None or isinstance(case, Code) for case in self.cases
+        ):
+            self._refuse()
+        return jnp.any(
+            jnp.stack([(self.tag == i) & (x == other) for i, x in enumerate(self.cases)]), 0
+        )
+
+    def __ne__(self, other: object) -> Any:
+        return ~(self == other)
+
+    def __getattr__(self, name: str) -> Any:
+        # `hasattr` must not say no where the answer depends on the case.
+        if not name.startswith("_") and any(
+            is_record(cls) and (hasattr(cls, name) or name in field_hints(cls))
+            for cls in vars(self).get("classes", ())
+        ):
+            self._refuse()
+        return super().__getattr__(name)
 
     def _advice(self) -> str:
         union = " | ".join("None" if c is type(None) else c.__name__ for c in self.classes)

@@ -1,7 +1,7 @@
 """Compare jaxprs by what they compute, so that one traced afresh finds its compiled program.
 
 JAX compares jaxprs by identity. A key here is equal only if the programs are: whatever cannot be
-compared by value (a callback, a captured device array) is compared by identity.
+compared by value (a callback, a large device array) is compared by identity.
 """
 
 from collections.abc import Hashable
@@ -12,14 +12,21 @@ import numpy as np
 from jax.extend import core
 
 from functad import _compat
+from functad.tree._leaves import is_tracer
+
+_SMALL = 1024  # Device arrays up to this size are read, to be compared by value.
 
 
 class Program:
-    """A jaxpr that can be a static argument of `jax.jit`."""
+    """A jaxpr that can be a static argument of `jax.jit`.
 
-    def __init__(self, jaxpr: Any) -> None:
+    Custom derivative rules are fresh closures at each trace. With `rules=False` they are left out,
+    so only the values are compared.
+    """
+
+    def __init__(self, jaxpr: Any, *, rules: bool = True) -> None:
         self.jaxpr = jaxpr
-        self._key = _jaxpr_key(jaxpr)
+        self._key = _jaxpr_key(jaxpr, rules)
         self._hash = hash(self._key)
 
     def __hash__(self) -> int:
@@ -42,7 +49,11 @@ class _Same:
         return isinstance(other, _Same) and self.value is other.value
 
 
-def _jaxpr_key(jaxpr: Any) -> Hashable:
+def is_custom(eqn: core.JaxprEqn) -> bool:
+    return eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
+
+
+def _jaxpr_key(jaxpr: Any, rules: bool) -> Hashable:
     closed = _compat.closed(jaxpr)
     numbers: dict[core.Var, int] = {}
 
@@ -54,24 +65,27 @@ def _jaxpr_key(jaxpr: Any) -> Hashable:
             (a.aval, _key(a.val)) if isinstance(a, core.Literal) else numbers[a] for a in atoms
         )
 
+    def params(eqn: core.JaxprEqn) -> Hashable:
+        return _key(eqn.params if rules or not is_custom(eqn) else eqn.params["call_jaxpr"], rules)
+
     inputs = define([*closed.jaxpr.constvars, *closed.jaxpr.invars])
     eqns = tuple(
-        (eqn.primitive, eqn.ctx, _key(eqn.params), read(eqn.invars), define(eqn.outvars))
+        (eqn.primitive, eqn.ctx, params(eqn), read(eqn.invars), define(eqn.outvars))
         for eqn in closed.jaxpr.eqns
     )
     return _key(list(closed.consts)), inputs, eqns, read(closed.jaxpr.outvars)
 
 
-def _key(x: Any) -> Hashable:
+def _key(x: Any, rules: bool = True) -> Hashable:
     if isinstance(x, core.Jaxpr | core.ClosedJaxpr):
-        return _jaxpr_key(x)
+        return _jaxpr_key(x, rules)
     if isinstance(x, tuple | list):
-        return type(x), *map(_key, x)
+        return type(x), *(_key(part, rules) for part in x)
     if isinstance(x, dict):
-        return dict, *((name, _key(value)) for name, value in x.items())
-    if isinstance(x, jax.Array):
+        return dict, *((name, _key(value, rules)) for name, value in x.items())
+    if isinstance(x, jax.Array) and (is_tracer(x) or x.size > _SMALL or _is_opaque(x)):
         return _Same(x)
-    if isinstance(x, float | complex | np.ndarray | np.generic):
+    if isinstance(x, float | complex | np.ndarray | np.generic | jax.Array):
         array = np.asarray(x)  # By its bits, since 0.0 == -0.0 and nan != nan.
         return array.dtype, array.shape, array.tobytes()
     try:
@@ -79,6 +93,10 @@ def _key(x: Any) -> Hashable:
     except TypeError:
         return _Same(x)
     return type(x), x
+
+
+def _is_opaque(x: jax.Array) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) or not x.is_fully_addressable
 
 
 def lift_literals(jaxpr: core.ClosedJaxpr) -> tuple[core.ClosedJaxpr, list[Any]]:

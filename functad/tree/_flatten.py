@@ -258,8 +258,15 @@ class Wrapped:
     def __init_subclass__(cls) -> None:
         _register(cls)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (type(self), unwrap(self))  # A `Treedef` compares by identity.
+
     def __repr__(self) -> str:
         return f"wrap({unwrap(self)!r})"
+
+
+def _restore(cls: type[Wrapped], tree: Any) -> Wrapped:
+    return cls._of(*flatten(tree))
 
 
 def _register(cls: type[Wrapped]) -> None:

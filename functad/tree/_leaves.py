@@ -3,6 +3,7 @@
 import enum
 import functools
 import types
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -43,6 +44,8 @@ def describe(x: Any) -> str:
         return f"a {type(x).__name__} of length {len(x)}"
     if isinstance(x, dict):
         return f"a dict with keys {list(x)}"
+    if isinstance(x, types.SimpleNamespace):
+        return f"a namespace with {list(vars(x))}"
     if x is None or isinstance(x, int | float | complex | str | enum.Enum):
         return repr(x)
     return f"a {type(x).__name__}"
@@ -68,7 +71,7 @@ def holds_arrays(x: Any, depth: int = 6, seen: set[int] | None = None) -> bool:
         return not isinstance(x, np.ndarray) or is_traced(x) or x.dtype == object
     if isinstance(x, Mapping):
         parts = list(x.values())
-    elif isinstance(x, list | tuple | set | frozenset) or type(x).__name__ == "deque":
+    elif isinstance(x, list | tuple | set | frozenset | deque):
         parts = list(x)
     elif isinstance(x, functools.partial):
         parts = [x.func, *x.args, *x.keywords.values()]
@@ -77,4 +80,7 @@ def holds_arrays(x: Any, depth: int = 6, seen: set[int] | None = None) -> bool:
     else:
         parts = [getattr(x, name, None) for name in slot_names(type(x))]
         parts += getattr(x, "__dict__", {}).values()
+    # A container of a class that we do not know looks like a struct, so its floats count too.
+    if len(seen) == 1 and isinstance(x, dict | list | tuple | deque) and float in map(type, parts):
+        return True
     return depth > 0 and any(holds_arrays(part, depth - 1, seen) for part in parts)

@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from functad.tree._flatten import flatten
+import numpy as np
+
+from functad.tree._flatten import flatten, show
+from functad.tree._leaves import is_tracer
 
 T = TypeVar("T")
 
@@ -59,8 +62,18 @@ def _map(fn_at: Callable[[Callable[[], Any]], Callable[..., Any]], tree: Any, re
 
     def at(i: int, x: Any, *more: Any) -> Any:
         if treedef.layout[i]:
+            if any(_differs(x, other) for other in more):
+                raise ValueError(
+                    f"{show('struct', treedef.paths[i])} differs between the structs, so their "
+                    "Ragged lists do not line up. Pass lists of the same lengths and capacity."
+                )
             return x
         fn = fn_at(lambda: treedef.paths[i])
         return x._map(fn, *more) if is_whole(x) else fn(x, *more)
 
     return treedef.unflatten([at(i, *xs) for i, xs in enumerate(zip(found, *others, strict=True))])
+
+
+def _differs(x: Any, other: Any) -> bool:
+    known = other is not x and hasattr(other, "dtype") and not (is_tracer(x) or is_tracer(other))
+    return known and not np.array_equal(x, other)

@@ -200,6 +200,15 @@ def _loop_by_item(m):
         (_each(lambda m: len(m.atoms)), TypeError, r"len\(\).*seq\.length"),
         (_each(lambda m: 1 if m.atoms else 0), TypeError, r"`if`.*seq\.length"),
         (_each(lambda m: 1 if m.q > 0 else 0), TypeError, r"branch on an element with fd\.match"),
+        (_each(lambda m: m.cloud != 0), TypeError, r"seq\.map"),
+        (_each(lambda m: m.atoms == []), TypeError, r"`==`.*seq\.length"),
+        (_each(lambda m: getattr(m.shape, "r", 0.0)), TypeError, r"fd\.match"),
+        (_each(lambda m: fd.match(m.q, {int: abs, float: abs})), TypeError, "share one column"),
+        (
+            lambda: fd.tree.map(jnp.add, fd.pack([[1.0], []]), fd.pack([[], [1.0]])),
+            ValueError,
+            "do not line up",
+        ),
         (_each(lambda m: m.atoms[0]), TypeError, r"seq\.take"),
         (_each(lambda m: seq.stack(m.atoms)), TypeError, "outside jit"),
         (lambda: fd.jit(len)(fd.pack([1.0])), TypeError, r"seq\.length"),
@@ -248,3 +257,32 @@ def test_no_tracer_leaks():
     loss = lambda w, xss: seq.sum(seq.map(lambda xs: seq.sum(seq.map(lambda x: w * x, xs)), xss))
     with jax.checking_leaks():
         assert fd.jit(fd.grad(loss))(1.0, fd.pack([[1.0, 2.0], []])) == 3
+
+
+def test_segment_with_an_initial_value():
+    run = lambda t: seq.segment(t[0], t[1], like=t[2], reduce="max", initial=t[3] * jnp.ones(2))
+    items = [([np.float32([-1, -2])], [1], [0, 0], 7.0), ([], [], [0], 9.0)]
+    for found in (seq.map(run, items), fd.unpack(seq.map(run, fd.pack(items)))):
+        assert [np.stack(rows).tolist() for rows in found] == [[[7, 7], [-1, -2]], [[9, 9]]]
+
+
+def test_optional_values_match_as_they_do_unpacked():
+    items = [(Kind.LOG, 1), (None, None), (Kind.LIN, 2.5)]
+    f = lambda t: (t[0] == Kind.LOG, fd.match(t[1], {None: lambda _: 0.0, float: lambda x: x}))
+    assert seq.map(f, items) == fd.unpack(seq.map(f, fd.pack(items))) == [(1, 1), (0, 0), (0, 2.5)]
+
+
+def test_a_rule_that_is_not_linear_does_not_count_padding():
+    penalised = jax.custom_vjp(lambda x: x)
+    penalised.defvjp(lambda x: (x, x), lambda x, g: (g + x,))
+    one = lambda w, x: fd.match(x > 1, {True: lambda _: penalised(w * x), False: lambda _: 0.0})
+    loss = lambda w, xs: seq.sum(seq.map(lambda x: one(w, x) + jax.jit(penalised)(w * x), xs))
+    assert fd.grad(loss)(1.0, [1.0, 2.0, 3.0]) == fd.grad(loss)(1.0, fd.pack([1.0, 2.0, 3.0])) == 38
+
+
+@pytest.mark.parametrize("outputs", [3, 8])
+def test_a_jacobian_is_not_mistaken_for_a_list(outputs):
+    jacobian = fd.jacrev(lambda xs: seq.sum(xs) * jnp.arange(1.0 * outputs))(fd.pack([1.0, 2.0]))
+    with pytest.raises(ValueError, match="extra leading axes"):
+        fd.unpack(jacobian)
+    assert fd.unpack(fd.tree.map(lambda x: x[2], jacobian)) == [2, 2]

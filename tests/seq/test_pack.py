@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import enum
+import pickle
 import typing
 
 import jax
@@ -56,6 +57,8 @@ def test_unpack_inverts_pack_through_jit_and_map(name):
     items = ITEMS[name]
     packed = fd.pack(items)
     assert fd.unpack(packed) == list(packed) == [packed[i] for i in range(len(packed))] == items
+    if name != "functions":
+        assert pickle.loads(pickle.dumps(packed)) == packed
     assert fd.unpack(fd.jit(lambda xs: seq.map(lambda x: x, xs))(packed)) == items
     assert fd.unpack(jax.jit(lambda xs: seq.filter(lambda x: True, xs))(packed)) == items
 

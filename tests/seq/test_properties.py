@@ -19,7 +19,7 @@ PARAMS = {"a": jnp.float32(0.7), "w": jnp.array([0.3, -0.8, 0.5])}
 
 @dataclasses.dataclass
 class Type:
-    """An annotation, a way to draw a value, and a program `(ops, params, context, value) -> float`."""
+    """An annotation, a way to draw a value, and a program `read(ops, params, context, value)`."""
 
     hint: object
     draw: object

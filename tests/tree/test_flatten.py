@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import functools
 import gc
@@ -90,6 +91,7 @@ class Ordinary:
         Ordinary(jnp.ones(2)),
         Ordinary(Ordinary(np.ones(2))),
         Ordinary(np.ones(2)).__call__,
+        collections.deque([1.0]),
         functools.partial(jnp.add, np.ones(2)),
     ],
 )

@@ -30,7 +30,7 @@ def test_replace_in_a_frozen_class():
 def test_a_selector_must_pick_parts(selector):
     with pytest.raises(ValueError, match="only picks fields"):
         fd.tree.replace(Plain(jnp.ones(2)), selector, 0)
-    with pytest.raises(ValueError, match="wrt selector.*only picks fields"):
+    with pytest.raises(ValueError, match=r"wrt selector.*only picks fields"):
         fd.grad(lambda p: p.w.sum(), wrt=selector)(Plain(jnp.ones(2)))
 
 

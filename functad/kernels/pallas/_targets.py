@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
+from functad._compat import MOSAIC_FROM
 from functad.kernels.pallas._body import Target
-from functad.kernels.pallas._compat import MOSAIC_FROM
 
 _OLDEST = (8, 0)  # Triton refuses older GPUs, and JAX does not test Mosaic GPU on them.
 # An abstract device has only a name.

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from jax import lax
 
+from functad import _compat
 from functad.kernels import pallas
 from functad.kernels._cell import Unsupported
-from functad.kernels.pallas import _compat, _targets, _triton
+from functad.kernels.pallas import _targets, _triton
 from functad.kernels.pallas._mosaic import Mosaic
 from functad.kernels.pallas._triton import Triton
 from functad.transforms._jaxpr import equations

@@ -1,0 +1,147 @@
+"""The public names and signatures, which never change once released, and the layering."""
+
+import ast
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import functad as fd
+
+PACKAGE = Path(fd.__file__).parent
+
+# A release may add a name here, or a keyword option at the end of a signature.
+SIGNATURES = {
+    "Pullback.__call__": "(self, cotangent, /, *extra)",
+    "Pullback.batch": "(self, cotangents, chunk_size=None)",
+    "Pullback.of": "(self, fn)",
+    "Ragged.from_lengths": "(values, lengths, *, longest=None)",
+    "Rows": "(indices, values, shape)",
+    "Rows.to_scipy": "(self)",
+    "Rows.todense": "(self)",
+    "apply_updates": "(params, updates)",
+    "batches": "(items, size, *, seed=None, sharding=None)",
+    "check_grads": "(f, args, *, rtol=None, seed=0)",
+    "custom_vjp": "(f)",
+    "decide": "(logits)",
+    "grad": "(f, argnums=0, has_aux=False, *, wrt=None, frozen=None, sparse=False)",
+    "hessian": "(f, argnums=0, has_aux=False, *, wrt=None, frozen=None, chunk_size=None)",
+    "jacfwd": "(f, argnums=0, has_aux=False, *, wrt=None, frozen=None, chunk_size=None)",
+    "jacrev": "(f, argnums=0, has_aux=False, *, wrt=None, frozen=None, chunk_size=None)",
+    "jax_to_torch": "(fn)",
+    "jit": "(f, *, donate_argnums=())",
+    "jvp": "(f, primals, tangents, has_aux=False)",
+    "loop": "(body, init, steps, *, checkpoints=None, bits=None, until=None)",
+    "match": "(value, cases)",
+    "one_hot": "(member, dtype=<class 'float'>)",
+    "optimizer": "(tx)",
+    "ordinal": "(member)",
+    "pack": "(items)",
+    "seq.filter": "(keep, xs)",
+    "seq.flatten": "(xss)",
+    "seq.length": "(xs)",
+    "seq.map": "(fn, xs, *more)",
+    "seq.max": "(xs, initial=None)",
+    "seq.mean": "(xs, initial=None)",
+    "seq.min": "(xs, initial=None)",
+    "seq.scan": "(fn, init, xs)",
+    "seq.segment": "(xs, ids, *, like, reduce='sum', initial=None)",
+    "seq.softmax": "(xs)",
+    "seq.split_key": "(key, like)",
+    "seq.stack": "(xs)",
+    "seq.sum": "(xs, initial=None)",
+    "seq.take": "(xs, i)",
+    "static_field": "(**kwargs)",
+    "stencil": "(fun=None, /, *, radius, ndim=None, boundary='zero', backend='auto')",
+    "tiled": "(f, *, halo=None, tile=None, memory=None, reduce=None, out=None, progress=False)",
+    "torch_to_jax": "(fn, *, out_shape=None)",
+    "train_step": (
+        "(loss, tx, *, has_aux=False, wrt=None, frozen=None, sparse=False, donate=None, jit=True)"
+    ),
+    "tree.from_dict": "(like, flat)",
+    "tree.leaves": "(tree)",
+    "tree.map": "(fn, tree, *rest)",
+    "tree.map_with_path": "(fn, tree, *rest)",
+    "tree.replace": "(tree, selector, value)",
+    "tree.to_dict": "(tree)",
+    "tree.unwrap": "(wrapped)",
+    "tree.wrap": "(tree)",
+    "unpack": "(ragged)",
+    "value_and_grad": "(f, argnums=0, has_aux=False, *, wrt=None, frozen=None, sparse=False)",
+    "vjp": "(f, *primals, has_aux=False)",
+    "vmap": "(f, in_axes=0, out_axes=0)",
+}
+OTHERS = {"Pullback", "Ragged", "RecompileWarning", "seq", "tree"}
+
+
+def signature(name):
+    found = fd
+    for part in name.split("."):
+        found = getattr(found, part)
+    parameters = inspect.signature(found).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signature(name):
+    assert signature(name) == SIGNATURES[name]
+
+
+def test_only_these_names_are_exported():
+    inner = [
+        f"{module}.{name}" for module in ("seq", "tree") for name in getattr(fd, module).__all__
+    ]
+    pinned = {name for name in SIGNATURES if not name[0].isupper() or "." not in name}
+    assert {*fd.__all__, *inner} == pinned | OTHERS
+    assert issubclass(fd.RecompileWarning, UserWarning)
+
+
+LAYERS = [
+    {"_compat", "tree"},
+    {"transforms"},
+    {"seq", "sparse", "kernels", "loops"},
+    {"_sparse_loop"},
+    {"_grad"},
+    {"optim", "tiling", "interop"},
+    {"__init__"},
+]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (prefix + alias.name for alias in node.names)
+
+
+def test_imports_point_downward_and_use_only_public_jax():
+    level = {name: i for i, layer in enumerate(LAYERS) for name in layer}
+    for path in PACKAGE.rglob("*.py"):
+        home = path.relative_to(PACKAGE).with_suffix("").parts[0]
+        for module in imports(path):
+            assert not module.startswith("jax._"), path
+            if module.startswith("functad."):
+                target = module.split(".")[1]
+                assert target == home or level[target] < level[home], (path, module)
+
+
+def test_importing_loads_no_peer():
+    code = "import sys, functad; print({'torch', 'equinox', 'flax', 'scipy'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_editors_see_through_jit_and_grad(tmp_path):
+    pytest.importorskip("pyright")
+    script = tmp_path / "user.py"
+    script.write_text(
+        "import functad as fd\n"
+        "def loss(w: float, *, scale: int) -> float: return w * scale\n"
+        "fd.jit(fd.grad(loss))(1.0, scale=2)\n"
+        "fd.jit(loss)(1.0, skale=2)\n"
+        "fd.grad(loss)(1.0, skale=2)\n"
+    )
+    command = [sys.executable, "-m", "pyright", "--pythonpath", sys.executable, script]
+    report = subprocess.run(command, capture_output=True, text=True, cwd=PACKAGE.parent).stdout
+    assert "user.py:3:" not in report and report.count('No parameter named "skale"') == 2
