@@ -65,7 +65,7 @@ class Stub:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=640, help="the side of the large volume")
+    parser.add_argument("--size", type=int, default=512, help="the side of the large volume")
     parser.add_argument("--steps", type=int, default=2)
     args = parser.parse_args()
     print(machine())
