@@ -14,6 +14,7 @@ from functad.interop import _tensors
 from functad.interop._tensors import torch
 from functad.transforms._names import function_name, warn
 from functad.tree._flatten import Treedef, flatten, show
+from functad.tree._leaves import is_inexact
 
 
 @dataclasses.dataclass
@@ -59,15 +60,18 @@ class Runner:
             inputs = [x + roots[i] if i in roots else x.clone() for i, x in enumerate(views)]
             args, kwargs = treedef.unflatten(inputs)
             result = self.fn(*args, **kwargs)
-        if type(result).__module__ == "torch.return_types":
-            result = tuple(result)
-        leaves, out = flatten(result, _tensors.is_tensor, "result")
+        leaves, out = flatten(result, lambda x: _tensors.is_tensor(x) or _is_named(x), "result")
+        if any(map(_is_named, leaves)):
+            result = out.unflatten([tuple(x) if _is_named(x) else x for x in leaves])
+            leaves, out = flatten(result, _tensors.is_tensor, "result")
         out.check_static("result", hashable=False)
         outs = [torch.as_tensor(x) for x in leaves]
         for i, x in enumerate(outs):
             _tensors.check_dense(x, lambda i=i: show("result", out.paths[i]))
         if not self.warned:
             self._look_for_parameters(outs, [*roots.values(), *inputs])
+        if not self.warned and wanted and not any(x.requires_grad for x in outs):
+            self._look_for_numbers(leaves, out)
         return Tape([*roots.values()], outs, out)
 
     def _look_for_parameters(self, outs: Sequence[Any], ours: Sequence[Any]) -> None:
@@ -81,6 +85,21 @@ class Runner:
                 "arguments (for a module, with torch.func.functional_call), or freeze them with "
                 ".requires_grad_(False)."
             )
+
+    def _look_for_numbers(self, leaves: Sequence[Any], out: Treedef) -> None:
+        for path, x in zip(out.paths, leaves, strict=True):
+            if not _tensors.is_tensor(x) and is_inexact(x):
+                self.warned = True
+                return warn(
+                    f"The {show('result', path)} of {self.name} is no tensor, as after .item() or "
+                    ".numpy(), so its gradient is zero. Return the tensor, or its .detach() if "
+                    "you mean it to have none."
+                )
+
+
+def _is_named(x: Any) -> bool:
+    """Whether `x` is what `torch.max` or `torch.sort` returns, which is no namedtuple."""
+    return type(x).__module__ == "torch.return_types"
 
 
 def _graph_leaves(outs: Sequence[Any]) -> Iterator[Any]:

@@ -205,24 +205,28 @@ class _Call:
         wanted = tuple(i for i, x in enumerate(primals) if x.perturbed and is_inexact(arrays[i]))
         self.avals = [jax.typeof(x) for x in arrays]
         outs, extra = self._run(arrays, wanted)
-        return outs, (_Wanted(wanted), [] if self.result.is_loss else arrays, extra)
+        # JAX keeps only the last structure of the residuals when it differentiates a jaxpr in
+        # several ways. So their number is fixed, and what is wanted is in empty arrays' shapes.
+        marks = [np.zeros((0, int(i in wanted)), bool) for i in range(len(arrays))]
+        slots = len(arrays) if self.result.is_loss else 3
+        extra += [np.zeros(0, bool) for _ in range(slots - len(extra))]
+        return outs, (marks, [] if self.result.is_loss else arrays, extra)
 
     def backward(self, residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
-        (wanted, arrays, extra), result = residuals, self.result
+        (marks, arrays, extra), result = residuals, self.result
+        wanted = tuple(i for i, mark in enumerate(marks) if mark.shape[-1])
         kept = tuple(i for i in result.floats if not isinstance(cotangents[i], SymbolicZero))
         seeds, grads = [jnp.asarray(cotangents[i]) for i in kept], []
-        if kept and wanted.positions and result.is_loss:
-            grads = [(seeds[0] * g).astype(g.dtype) for g in extra]
-        elif kept and wanted.positions:
-            step = _Backward(self.signature, result, wanted.positions, kept)
+        if kept and wanted and result.is_loss:
+            grads = [(seeds[0] * g).astype(g.dtype) for g in extra[: len(wanted)]]
+        elif kept and wanted:
+            step = _Backward(self.signature, result, wanted, kept)
             inputs = [*arrays, *seeds, *extra]
             if is_immediate(inputs):
                 grads = call_now(step, inputs)
             else:
-                grads = call_later(step, [arrays[i] for i in wanted.positions], inputs)
-        found = {
-            i: sharded_as(g, self.avals[i]) for i, g in zip(wanted.positions, grads, strict=False)
-        }
+                grads = call_later(step, [arrays[i] for i in wanted], inputs)
+        found = {i: sharded_as(g, self.avals[i]) for i, g in zip(wanted, grads, strict=False)}
         return tuple(found.get(i) for i in range(len(self.signature.types)))
 
     def _run(self, arrays: Sequence[Any], wanted: tuple[int, ...]) -> tuple[list[Any], list[Any]]:
@@ -250,12 +254,6 @@ class _Call:
             _TAPES[ticket] = kept[0]
             weakref.finalize(found[-1], _TAPES.pop, ticket, None)
         return found
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Wanted:
-    positions: tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.core import jaxpr_as_fun
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -343,3 +344,27 @@ def test_cuda_arrays_stay_on_the_device_and_wait_for_each_other(mode):
         assert found.device.platform == "gpu"
         close(found, theirs(scale * x))
     assert seen == {"cuda"}
+
+
+@MODES
+@pytest.mark.parametrize("fn", [torch.mul, lambda w, x: (w * x).sum()], ids=["array", "loss"])
+def test_one_jaxpr_is_differentiated_in_several_ways(mode, fn):
+    args = jnp.float32(2), jnp.array([1.0, 2.0, 3.0])
+    run = jaxpr_as_fun(jax.make_jaxpr(fd.torch_to_jax(fn))(*args))
+    wanted = {0: 6.0, 1: np.full(3, 2.0), (0, 1): (6.0, np.full(3, 2.0))}
+    for argnums in (0, 1, 0, (0, 1), 1):
+        close(mode(jax.grad(lambda *args: run(*args)[0].sum(), argnums))(*args), wanted[argnums])
+
+
+@MODES
+def test_named_results_may_lie_inside_a_struct(mode):
+    f = fd.torch_to_jax(lambda x: {"top": x.max(0)})
+    assert_array_equal(mode(jax.grad(lambda x: f(x)["top"][0].sum()))(X), X == X.max(0))
+
+
+@pytest.mark.parametrize("leave", [torch.Tensor.item, lambda x: x.numpy(force=True)])
+def test_a_loss_that_has_left_the_graph_warns(leave):
+    with pytest.warns(UserWarning, match="no tensor"):
+        jax.grad(fd.torch_to_jax(lambda x: leave(x.sum())))(X)
+    beside = fd.torch_to_jax(lambda x: (x.sum(), leave(x.sum())))
+    assert_array_equal(jax.grad(beside, has_aux=True)(X)[0], np.ones_like(X))
