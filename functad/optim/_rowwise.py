@@ -19,7 +19,7 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import partial_eval as pe
 
-from functad.sparse._lazy import ELEMENTWISE, Broadcasts, elementwise, pruned
+from functad.sparse._lazy import ELEMENTWISE, Broadcasts, elementwise, located, pruned
 from functad.sparse._rows import Repeats, Rows, merge
 from functad.sparse._table import put, take
 from functad.transforms._jaxpr import evaluate, source_line, trace
@@ -84,7 +84,8 @@ class _Interpreter:
         name, part = eqn.primitive.name, next(filter(_is_part, inputs), None)
         # Calls are opened even without a part, to see the broadcasts inside `zeros_like`.
         if name == "jit" and (part or not any(_explicit(v) for v in eqn.outvars)):
-            return evaluate(eqn.params["jaxpr"], inputs, self.rule)
+            rule = lambda inner, inputs: self.rule(located(inner, eqn), inputs)
+            return evaluate(eqn.params["jaxpr"], inputs, rule)
         if part is None:
             outs = self.broadcasts.bind(eqn, inputs)
             passes = name in ("convert_element_type", "broadcast_in_dim", "sub", "mul")

@@ -111,7 +111,9 @@ def _candidates(part: Partition, sparse: bool | Selector) -> list[int]:
 
 
 def _report(name: str, eqn: core.JaxprEqn, selected: bool, indexed: bool) -> None:
-    use = f"{name} is used whole by `{eqn.primitive.name}` at {source_line(eqn)}"
+    use = (
+        f"{name} is used whole by `{eqn.primitive.name}` at {source_line(eqn) or 'an unknown line'}"
+    )
     fix = (
         "Index the table before any other operation. To regularise only the touched rows, "
         "penalise what you looked up, as in jnp.sum(table[ids] ** 2), or use the optimiser's "

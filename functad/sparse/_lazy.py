@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import partial_eval as pe
 
-from functad.transforms._jaxpr import evaluate, rebind, trace
+from functad.transforms._jaxpr import evaluate, rebind, source_line, trace
 
 ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
@@ -26,6 +26,11 @@ def pruned(fun: Callable[[], Any]) -> Any:
     jaxpr = traced.jaxpr.jaxpr
     jaxpr, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
     return traced.out.unflatten(evaluate(jaxpr, traced.closure))
+
+
+def located(eqn: core.JaxprEqn, caller: core.JaxprEqn) -> core.JaxprEqn:
+    """`eqn`, at its caller's line if it has none, as inside the functions of `jax.numpy`."""
+    return eqn if source_line(eqn) else eqn.replace(source_info=caller.source_info)
 
 
 def elementwise(eqn: core.JaxprEqn, inputs: Sequence[Any]) -> Any:

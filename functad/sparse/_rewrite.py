@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from functad.sparse import _lookup, _view
-from functad.sparse._lazy import Broadcasts
+from functad.sparse._lazy import Broadcasts, located
 from functad.sparse._table import placed, under
 from functad.sparse._view import View, is_view
 from functad.transforms._jaxpr import evaluate, rebind
@@ -80,7 +80,10 @@ class Rewrite:
     def _with_views(self, eqn: core.JaxprEqn, inputs: list[Any], probes: Probes) -> Any:
         name = eqn.primitive.name
         if name in self.rules:
-            return self.rules[name](self, eqn, inputs, probes)
+            known = len(self.whole)
+            found = self.rules[name](self, eqn, inputs, probes)
+            self.whole |= {n: located(self.whole[n], eqn) for n in list(self.whole)[known:]}
+            return found
         if name in _lookup.RULES:
             with under(jax.typeof(inputs[0].table).sharding):
                 return self._lookup(eqn, inputs, probes)

@@ -25,7 +25,8 @@ class Rows(Whole):
         shape: The shape of the table.
 
     `Rows` can be added, and multiplied or divided by a scalar. Those that you build yourself may
-    have their indices in any order, and repeated: repeats are summed.
+    have their indices in any order, and repeated: repeats are summed, and an index outside
+    the table, even a negative one, is padding.
 
     >>> rows = fd.grad(lambda e: e[jnp.array([7, 1, 7])].sum(), sparse=True)(jnp.ones((10, 1)))
     >>> rows.indices.tolist(), (0.5 * rows).values.tolist()

@@ -359,7 +359,7 @@ def test_one_jaxpr_is_differentiated_in_several_ways(mode, fn):
 @MODES
 def test_named_results_may_lie_inside_a_struct(mode):
     f = fd.torch_to_jax(lambda x: {"top": x.max(0)})
-    assert_array_equal(mode(jax.grad(lambda x: f(x)["top"][0].sum()))(X), X == X.max(0))
+    assert_array_equal(mode(jax.grad(lambda x: f(x)["top"][0].sum()))(X), X.max(0) == X)
 
 
 @pytest.mark.parametrize("leave", [torch.Tensor.item, lambda x: x.numpy(force=True)])

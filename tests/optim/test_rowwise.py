@@ -81,8 +81,9 @@ REFUSED = {
 @pytest.mark.parametrize("name", REFUSED)
 def test_other_optimisers_are_refused_before_anything_is_donated(name):
     (bare, cause), p = REFUSED[name], params()
-    with pytest.raises(ValueError, match=rf"by rows to params\['e'\]: .*({cause})"):
+    with pytest.raises(ValueError, match=rf"by rows to params\['e'\]: .*({cause})") as error:
         fd.train_step(loss, bare, sparse=TABLE)(p, fd.optimizer(bare).init(p), np.array([1, 2]))
+    assert "` at  " not in str(error.value)  # An operation comes with its line.
     np.testing.assert_array_equal(p["e"], table(3))
 
 

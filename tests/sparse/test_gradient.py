@@ -66,18 +66,21 @@ def test_a_selected_table_used_whole_is_refused_before_donation():
 WHOLE = {
     "dot_general": lambda e: jax.jit(lambda e: e[0] @ e.T)(e),
     "slice": lambda e: e[:, 1],
+    "reshape": lambda e: jnp.take(e, IDS),
     "gather": lambda e: e[:, IDS % 3],
     "mul": lambda e: (2 * e)[IDS],
     "scan": lambda e: lax.scan(lambda c, row: (c + row, None), e[0], e)[0],
     "cond": lambda e: lax.cond(e[0, 0] > 0, lambda: e, lambda: jnp.ones_like(e)),
     "select_n": lambda e: jnp.where(jnp.arange(N)[:, None] > 3, e, lax.stop_gradient(e))[IDS],
-    "reduce_sum": lambda e: jax.vmap(lambda k: lax.cond(k > 1, e.sum, lambda: e[k, 0]))(IDS),
+    "reduce_sum": lambda e: jax.vmap(lambda k: lax.cond(k > 1, lambda: e.sum(), lambda: e[k, 0]))(
+        IDS
+    ),
 }
 
 
 @pytest.mark.parametrize("name", WHOLE)
 def test_every_whole_use_is_named(name):
-    with pytest.raises(ValueError, match=f"used whole by `{name}`"):
+    with pytest.raises(ValueError, match=rf"used whole by `{name}` at \S+\.py:\d+"):
         jax.eval_shape(fd.grad(lambda e: WHOLE[name](e).sum(), sparse=lambda e: e), table(3))
 
 
