@@ -60,7 +60,7 @@ def _is_batched(x: Any) -> bool:
     seen = []
     probe = jax.custom_batching.custom_vmap(lambda x: x)
     probe.def_vmap(lambda _, batched, x: seen.append(batched[0]) or (x, batched[0]))
-    probe(x)
+    probe(jax.lax.stop_gradient(x))
     return any(seen)
 
 

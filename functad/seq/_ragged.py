@@ -166,6 +166,7 @@ def is_ragged(x: Any) -> bool:
 
 def contents(xs: Ragged) -> Lists | Row:
     """What is inside, checked for the extra axes that `vmap` and Jacobians add."""
+    xs._treedef.check_static("The Ragged", hashable=False)  # Such as tensors, from the bridge.
     data = unwrap(xs)
     lists = data.lists if isinstance(data, Row) else data
     rank, shape, capacity = _first_float(lists)

@@ -96,7 +96,7 @@ def _key(x: Any, rules: bool = True) -> Hashable:
 
 
 def _is_opaque(x: jax.Array) -> bool:
-    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) or not x.is_fully_addressable
+    return jax.numpy.issubdtype(x.dtype, jax.dtypes.extended) or not x.is_fully_addressable
 
 
 def lift_literals(jaxpr: core.ClosedJaxpr) -> tuple[core.ClosedJaxpr, list[Any]]:

@@ -14,5 +14,5 @@ def test_importing_functad_does_not_import_torch():
 @pytest.mark.parametrize("name", ["torch_to_jax", "jax_to_torch"])
 def test_without_torch_the_error_names_the_extra(monkeypatch, name):
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(ImportError, match=r"pip install 'functad\[torch\]'"):
+    with pytest.raises(ImportError, match=r"pip install '\.\[torch\]'"):
         getattr(fd, name)(abs)

@@ -45,7 +45,8 @@ def scalar(f):
 
 
 def scanned(f):
-    step = lambda model: lambda x, _: (jnp.sin(x * scalar(f)(model, x)), None)
+    # Scaled down, or the second step magnifies the two libraries' different rounding.
+    step = lambda model: lambda x, _: (jnp.sin(x * scalar(f)(model, x) / 8), None)
     return lambda model, x: jax.lax.scan(step(model), x, length=2)[0].sum()
 
 

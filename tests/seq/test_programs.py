@@ -276,6 +276,12 @@ def fd_loop_over_layers(s, p, m):
     return s.sum(h) * shared
 
 
+@program
+def custom_rule_with_a_shared_parameter(s, p, m):
+    loop = (lambda f, x, _: f(1, f(0, x))) if s.length is len else fd.loop
+    return s.sum(s.map(lambda a: loop(lambda _, y: jnp.sin(y * p["a"]), a.pos[0], 2), m.atoms))
+
+
 @pytest.mark.parametrize("model", PROGRAMS, ids=lambda f: f.__name__)
 def test_packed_and_plain_agree_with_a_loop(model):
     check(model, PARAMS, molecules())
