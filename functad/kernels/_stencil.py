@@ -72,6 +72,8 @@ def stencil(
 
 
 def _radii(radius: Any, ndim: Any) -> tuple[int, ...]:
+    if isinstance(radius, np.ndarray | jax.Array):
+        radius = radius.tolist()
     if not isinstance(radius, Sequence):
         if ndim is None:
             raise ValueError(

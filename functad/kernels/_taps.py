@@ -117,6 +117,10 @@ def _simplify(jaxpr: core.ClosedJaxpr, outputs: tuple[bool, ...]) -> tuple[core.
         if eqn.primitive.name == "jit":
             return evaluate(eqn.params["jaxpr"], inputs, rule)
         key = eqn.primitive, tuple(eqn.params.items()), *map(id, inputs)
+        try:
+            hash(key)
+        except TypeError:  # The options of a custom rule may hold anything.
+            return rebind(eqn, inputs)
         if key not in seen:
             seen[key] = inputs, rebind(eqn, inputs)  # Holding the inputs keeps their ids taken.
         return seen[key][1]

@@ -187,6 +187,7 @@ def test_an_empty_grid():
     assert (out.shape, gradients[0], gradients[1].shape) == ((0,), 0, (0,))
 
 
+@pytest.mark.filterwarnings("ignore:Pallas cannot compile.*key<")  # On a GPU it falls back.
 def test_random_keys_shared_and_as_a_field():
     cell = lambda key, k, w: w[0] * jax.random.normal(k[0]) + jax.random.uniform(key)
     key, x = jax.random.key(0), normal(4)
@@ -241,3 +242,10 @@ def test_bad_calls():
             f(*args)
     with pytest.raises(TypeError, match="side effect"):
         fd.stencil(lambda _, w: jax.debug.print("{}", w), radius=(1,))(None, x)
+
+
+def test_a_cell_may_hold_a_loop_or_a_stencil():
+    inner = fd.stencil(lambda p, w: p * w[1], radius=np.array([1]))
+    cell = lambda p, w: fd.loop(lambda i, s: s * p, inner(p, w)[1], 2)
+    f = lambda p: fd.stencil(cell, radius=(1,))(p, jnp.arange(4.0)).sum()
+    assert jax.jit(jax.value_and_grad(f))(2.0) == (48, 72)
