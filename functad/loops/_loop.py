@@ -20,6 +20,11 @@ from functad.tree._nodes import DictNode, Node, RecordNode
 from functad.tree._select import Selector, select
 
 S = TypeVar("S")
+_NEEDS_VALUE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
 
 
 def loop(
@@ -111,7 +116,14 @@ def _trace_body(body: Callable[..., Any], state: list, treedef: Treedef) -> tupl
     """Trace the body. As in `lax.scan`, a Python number takes the dtype that the body gives it."""
 
     def step(i: Any, state: list) -> list:
-        results = _align(body(i, treedef.unflatten(state)), treedef)
+        try:
+            results = _align(body(i, treedef.unflatten(state)), treedef)
+        except _NEEDS_VALUE as error:
+            error.add_note(
+                "One trace of a loop's body serves all steps, so Python and NumPy cannot see i or "
+                "the state. Index with jnp.asarray(table)[i], and choose with jnp.where."
+            )
+            raise
         return [_adopt(new, old.dtype) for new, old in zip(results, state, strict=True)]
 
     while True:  # Each round settles at least one weak type for good.

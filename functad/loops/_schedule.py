@@ -28,7 +28,7 @@ def stride(length: Any, slots: Any) -> jax.Array:
         r += 1
         # now * (slots + r) // r, without overflow; past MAX_STEPS only "too many" matters.
         exact = now + now // r * slots + now % r * slots // r
-        huge = now.astype("float32") * (slots + r).astype("float32") > 1.5 * MAX_STEPS * r
+        huge = jnp.float32(now) * jnp.float32(slots + r) > 1.5 * MAX_STEPS * jnp.float32(r)
         return r, last, now, jnp.where(huge, jnp.int32(MAX_STEPS), exact)
 
     zero = jnp.zeros_like(length)

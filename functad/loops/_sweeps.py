@@ -76,7 +76,7 @@ def _forward(loop: Loop, consts: Leaves, state: Leaves, record: bool) -> tuple[A
             buffers = _store.save(loop.keep, buffers, i, state)
         new = loop.body(consts, i, state)
         if loop.until:
-            new, count = _hold(live, new, state), count + live
+            new, count = _hold(live, new, state), count + live.astype(count.dtype)
             live &= going(new)
         return new, list(map(jnp.logical_or, strays, strays_in(new))), live, count, buffers
 

@@ -343,4 +343,17 @@ def test_a_stray_value_in_bits_is_an_error(value, how):
     error = (ValueError, jax.errors.JaxRuntimeError) if how == "jit" else ValueError
     with pytest.raises(error, match=r"state\['label'\], which held a value other than 0 and 1"):
         jax.block_until_ready(run(value))
+    # The process goes on. A sound run also clears the error that JAX keeps for its next barrier.
+    assert np.isfinite(run(1.0)).all()
     jax.effects_barrier()
+
+
+def test_strict_promotion():
+    f = lambda a: fd.loop(lambda i, x: a * x, 1.0, 9, checkpoints=2, until=lambda x: x > 20)
+    with jax.numpy_dtype_promotion("strict"):
+        assert jax.jit(jax.grad(f))(2.0) == 80
+
+
+def test_a_list_indexed_by_the_step_names_the_fix():
+    with pytest.raises(TypeError, match=r"jnp.asarray\(table\)\[i\]"):
+        fd.loop(lambda i, x: x + [1.0, 2.0][i], 0.0, 2)
