@@ -10,11 +10,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax.extend import core
 
 from functad import _compat
 from functad.kernels._primitive import mapped_stencil_p, stencil_p
-from functad.transforms._jaxpr import evaluate, source_line
+from functad.transforms._jaxpr import abstract, evaluate, rebind, source_line
+from functad.tree._leaves import is_inexact
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,8 +77,9 @@ POSITION = (
 class Walker:
     """Follows the grid axis that has `size` cells. `usual` are the sizes that hide nothing."""
 
-    def __init__(self, size: int, usual: set[int]) -> None:
-        self.size, self.usual = size, usual
+    def __init__(self, size: int, usual: set[int], backward: bool = False) -> None:
+        self.size, self.usual, self.backward = size, usual, backward
+        self.rules: dict[int, Reach] = {}
 
     def walk(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Reach]:
         return [join(x) for x in evaluate(jaxpr, inputs, self.rule)]
@@ -95,12 +98,46 @@ class Walker:
         if name in ("scan", "while", "cond"):
             return getattr(self, f"_{name}")(eqn, inputs)
         if name in _CALLS:
-            return self.walk(next(iter(core.jaxprs_in_params(eqn.params))), inputs)
+            inner = next(iter(core.jaxprs_in_params(eqn.params)))
+            outs = self.walk(inner, inputs)
+            if not self.backward or not _has_own_rule(eqn, inner):
+                return outs
+            if id(eqn) not in self.rules:
+                self.rules[id(eqn)] = self._derivative(eqn, inner)
+            more = self.rules[id(eqn)]
+            return [dataclasses.replace(join(x, more), cells=x.cells + more.cells) for x in outs]
         before, own = join(*inputs), self._own(eqn)
         if before.opaque and own.fault == POSITION.format(_where(eqn)) and eqn.invars:
             own = Reach()  # The axis comes back from a padded or flattened form.
         after = dataclasses.replace(join(before, own), cells=before.cells + own.cells)
         return [after] * len(eqn.outvars)
+
+    def _derivative(self, eqn: core.JaxprEqn, inner: Any) -> Reach:
+        """What a custom rule adds to the function that it stands for."""
+        plain, start = Walker(self.size, self.usual), lambda xs: [Reach()] * len(xs)
+        moving = [n for n, v in enumerate(eqn.invars) if self.dims(v) and is_inexact(v.aval)]
+        floats = [n for n, v in enumerate(eqn.outvars) if is_inexact(v.aval)]
+        primal = join(*plain.walk(inner, start(eqn.invars)))
+        if not moving or primal.opaque:
+            return Reach()
+
+        def pull(args: list, cotangents: list) -> Any:
+            def fun(some: dict[int, Any]) -> list[Any]:
+                outs = rebind(eqn, [some.get(n, x) for n, x in enumerate(args)])
+                return [outs[n] for n in floats]
+
+            return jax.vjp(fun, {n: args[n] for n in moving})[1](cotangents)
+
+        seeds = [abstract(eqn.outvars[n].aval) for n in floats]
+        try:
+            jaxpr = jax.make_jaxpr(pull)([abstract(v.aval) for v in eqn.invars], seeds)
+        except (TypeError, ValueError, NotImplementedError):
+            return Reach()  # It has no derivative; if one is needed, JAX will say so.
+        rule = join(*plain.walk(jaxpr, start(jaxpr.in_avals)))
+        if rule.fault:
+            return Reach(fault=f"in the derivative rule of {_where(eqn)}, {rule.fault}")
+        # A rule that computes its function again seems to look twice as far as it does.
+        return Reach() if primal.cells else rule
 
     def _own(self, eqn: core.JaxprEqn) -> Reach:
         """What one plain equation adds."""
@@ -167,6 +204,14 @@ class Walker:
                 "tiles could stop at different steps, or need any halo. Run a fixed number of steps"
             )
         return [join(test, x) for x in carry]
+
+
+def _has_own_rule(eqn: core.JaxprEqn, inner: Any) -> bool:
+    """Whether the derivative may be other than the function's. That of a stencil or loop is not."""
+    return eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call") and not any(
+        e.primitive in (stencil_p, mapped_stencil_p) or e.params.get("name") == "functad_loop"
+        for e in inner.eqns
+    )
 
 
 def _where(eqn: core.JaxprEqn) -> str:

@@ -11,7 +11,7 @@ from functad.kernels._primitive import stencil_p
 from functad.tiling._call import Call, Resized, outline
 from functad.tiling._locality import POSITION, Reach, Walker, join
 from functad.transforms._jaxpr import equations
-from functad.tree._leaves import describe
+from functad.tree._leaves import describe, is_tracer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,9 +49,10 @@ def _survey(call: Call, rank: int, tile: tuple[int, ...] | None) -> Survey:
     sizes = tuple(next(primes) if on else n for n, on in zip(grid, cut, strict=True))
     fun = call.on(sizes)
     _check_results(call, fun.jaxpr, sizes)
+    backward = any(map(is_tracer, [*call.shared, *call.volumes]))
 
     def follow(axis: int) -> Reach:
-        walker = Walker(sizes[axis], usual | set(sizes))
+        walker = Walker(sizes[axis], usual | set(sizes), backward)
         placed = Reach(fault=POSITION.format("A constant array of the grid's size"))
         inputs = [
             placed if n < len(fun.own) and walker.dims(var) else Reach()

@@ -81,7 +81,8 @@ def tiled(
             call.name if progress else None,
         )
         outs = None if reduce else _destinations(call, out, inputs[len(call.shared) :])
-        results = _evaluate(f, run, inputs, only(leaves, wanted), outs, reduce == "mean")
+        primals = only(leaves, wanted)
+        results = _evaluate(f, run, inputs, primals, outs, reduce == "mean", out is not None)
         return call.whole.out.unflatten(results)
 
     return wrapped
@@ -152,7 +153,9 @@ def _destinations(call: Call, out: Any, volumes: Sequence[Any]) -> list[Any]:
     return outs
 
 
-def _evaluate(f: Any, run: Pass, inputs: list, primals: list, outs: Any, mean: bool) -> list[Any]:
+def _evaluate(
+    f: Any, run: Pass, inputs: list, primals: list, outs: Any, mean: bool, lent: bool
+) -> list[Any]:
     """The result leaves, joined to the tracers in `primals` by a rule that streams tiles too."""
     moved, count = run.plan.moved, len(inputs) - len(run.types)
     scales = [1 / x.size if mean else 1 for x in run.results]
@@ -188,9 +191,11 @@ def _evaluate(f: Any, run: Pass, inputs: list, primals: list, outs: Any, mean: b
     if not any(moved):
         return results
 
-    # `out` may be no array, or have another dtype.
+    # `out` may be no array, or have another dtype. It may also be written again while the loss's
+    # backward pass still needs these values, so they are copied.
+    host = np.array if lent else np.asarray
     values = [
-        None if not on else x if run.reduce else np.asarray(x, like.dtype)
+        None if not on else x if run.reduce else host(np.asarray(x), like.dtype)
         for x, like, on in zip(results, run.results, moved, strict=True)
     ]
 

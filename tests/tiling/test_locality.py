@@ -143,3 +143,30 @@ def test_a_torch_part_inside_and_outside():
     total = fd.tiled(lambda w, x: inside(w, smooth(w, x)), tile=(5, 4), halo=1, reduce="mean")
     want = jax.value_and_grad(lambda w: jnp.sin(jnp.tanh(w * smooth(w, X)).mean()))(0.5)
     close(fd.value_and_grad(lambda w: outside(total(w, X)))(0.5), want)
+
+
+def with_rule(backward):
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(lambda x: (x, x), lambda x, g: (backward(x, g),))
+    return lambda w, x: x * identity(jnp.sin(w * x))
+
+
+@pytest.mark.parametrize("rule", [lambda x, g: g / jnp.linalg.norm(g), lambda x, g: g / x.std()])
+def test_a_derivative_rule_that_is_not_local_is_refused(rule):
+    f = fd.tiled(with_rule(rule), tile=(8, 8), reduce="sum")
+    close(f(0.5, X), (X * np.sin(0.5 * X)).sum())
+    with pytest.raises(ValueError, match="derivative rule"):
+        fd.grad(f)(0.5, X)
+
+
+def test_a_derivative_rule_widens_the_halo():
+    spread = fd.stencil(lambda _, g: g.mean(), radius=(1, 1))
+    f = with_rule(lambda x, g: spread(None, g))
+    got = fd.grad(fd.tiled(f, tile=(8, 8), reduce="sum"))(0.5, X)
+    close(got, jax.grad(lambda w: f(w, X).sum())(0.5))
+
+
+def test_out_may_be_written_twice_in_one_loss():
+    f = fd.tiled(lambda w, x: w * x, tile=(8, 8), out=np.zeros_like(X))
+    square = lambda y: (y * y).sum()
+    close(fd.grad(lambda w: square(f(w, X)) + square(f(2 * w, X)))(0.5), 5 * (X * X).sum())
