@@ -21,7 +21,7 @@ docs: $(VENV)/.with-docs
 	$(BIN)/mkdocs build --strict
 
 examples: $(VENV)/.with-test $(VENV)/.with-examples
-	$(BIN)/python -m pytest -q -m example tests/test_examples.py
+	$(BIN)/python -m pytest -q -n 2 -m example tests/test_examples.py
 
 benchmarks: $(VENV)/.with-benchmarks
 	$(BIN)/python benchmarks/all.py

@@ -1,5 +1,6 @@
 site_name: functad
 site_description: Function transforms on JAX for structs, ragged lists, huge tables and voxel kernels.
+exclude_docs: "*.py"
 theme:
   name: material
   font: false
@@ -14,6 +15,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/fence_examples.py]
             heading_level: 3
             show_root_heading: true
             show_source: false

@@ -6,14 +6,12 @@ call would hold old values and give them no gradient. Compiling anew is what mus
 
 import functools
 from collections.abc import Hashable
-from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax.extend import core
 
-from functad.transforms._jaxpr import abstract, equations, evaluate
+from functad.transforms._jaxpr import derivative, equations
 from functad.transforms._program import Program, is_custom
+from functad.tree._leaves import is_inexact
 
 
 def intern(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
@@ -22,7 +20,10 @@ def intern(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
         key = Program(jaxpr, rules=False)
         if any(map(is_custom, equations(jaxpr))):
             # Custom rules are fresh closures each time, so compare what they compute.
-            key = key, Program(_derivative(jaxpr), rules=False)
+            key = (
+                key,
+                Program(derivative(jaxpr, [is_inexact(x) for x in jaxpr.in_avals]), rules=False),
+            )
         return _slot(key).setdefault("jaxpr", jaxpr)
     except (TypeError, ValueError, NotImplementedError):
         return jaxpr  # It has no derivative.
@@ -31,14 +32,3 @@ def intern(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
 @functools.lru_cache(maxsize=512)
 def _slot(key: Hashable) -> dict[str, core.ClosedJaxpr]:
     return {}
-
-
-def _derivative(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
-    def pull_back(*args: Any) -> Any:
-        floats = lambda *xs: [
-            y for y in evaluate(jaxpr, xs) if jnp.issubdtype(y.dtype, jnp.inexact)
-        ]
-        outs, pullback = jax.vjp(floats, *args)
-        return [g for g in pullback(outs) if g.dtype != jax.dtypes.float0]
-
-    return jax.make_jaxpr(pull_back)(*map(abstract, jaxpr.in_avals))

@@ -200,9 +200,8 @@ def _lists(values: Sequence[Any], hint: Any, kind: type, where: Where) -> Any:
 
 
 def _structs(values: Sequence[Any], hint: Any, where: Where) -> Any:
-    node = node_of(values[0])
-    assert node is not None
-    aux = typing.cast(Any, node.split(values[0])[1])
+    node = typing.cast(Any, node_of(values[0]))
+    aux = node.split(values[0])[1]
     keys = node.keys(aux)
     if isinstance(node, RecordNode) and _same_attributes(node, values, aux):
         fields = [list(map(operator.attrgetter(name), values)) for name in aux]  # type: ignore

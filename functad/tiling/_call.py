@@ -11,8 +11,9 @@ from jax.tree_util import keystr
 
 from functad import _compat
 from functad.kernels._cell import Cell
+from functad.tiling._locality import has_own_rule
 from functad.tiling._volumes import is_volume, volume_type
-from functad.transforms._jaxpr import Traced, abstract, evaluate, trace
+from functad.transforms._jaxpr import Traced, abstract, derivative, equations, evaluate, trace
 from functad.transforms._names import argument_name, function_name
 from functad.tree._flatten import flatten
 from functad.tree._leaves import is_tracer
@@ -93,10 +94,14 @@ class Call:
         own = [x if n is None else None for x, n in zip(traced.closure, sources, strict=True)]
         return Resized(traced.jaxpr, sources, own, len(self.whole.closure))
 
-    def key(self) -> Hashable:
+    def key(self, wanted: Sequence[bool]) -> Hashable:
         """Equal for calls of one function that can share compiled programs."""
-        avals = tuple(self.whole.jaxpr.in_avals)
-        return self.params_def, self.volumes_def, avals, outline(self.whole.jaxpr, sizes=True)
+        jaxpr = self.whole.jaxpr
+        key = self.params_def, self.volumes_def, tuple(jaxpr.in_avals), outline(jaxpr, sizes=True)
+        if not any(wanted) or not any(map(has_own_rule, equations(jaxpr))):
+            return key
+        # A custom rule may close over a number that has changed, which only its derivative shows.
+        return key, outline(derivative(jaxpr, wanted), sizes=True)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -152,7 +157,8 @@ def _outline(jaxpr: Any, sizes: bool) -> Iterator[Hashable]:
         for name, value in eqn.params.items():
             for part in value if name == "branches" else [value]:
                 if isinstance(part, Cell):
-                    yield part.radius, part.boundary
+                    # Cells are interned, so their identity also stands for their rules.
+                    yield part.radius, part.boundary, sizes and part.jaxpr
                     part = part.jaxpr
                 if isinstance(part, core.Jaxpr | core.ClosedJaxpr):
                     yield from _outline(part, sizes)

@@ -16,6 +16,7 @@ from jax.extend import core
 from functad import _compat
 from functad.kernels._primitive import mapped_stencil_p, stencil_p
 from functad.transforms._jaxpr import abstract, evaluate, rebind, source_line
+from functad.transforms._program import is_custom
 from functad.tree._leaves import is_inexact
 
 
@@ -100,7 +101,7 @@ class Walker:
         if name in _CALLS:
             inner = next(iter(core.jaxprs_in_params(eqn.params)))
             outs = self.walk(inner, inputs)
-            if not self.backward or not _has_own_rule(eqn, inner):
+            if not self.backward or not has_own_rule(eqn):
                 return outs
             if id(eqn) not in self.rules:
                 self.rules[id(eqn)] = self._derivative(eqn, inner)
@@ -206,11 +207,11 @@ class Walker:
         return [join(test, x) for x in carry]
 
 
-def _has_own_rule(eqn: core.JaxprEqn, inner: Any) -> bool:
+def has_own_rule(eqn: core.JaxprEqn) -> bool:
     """Whether the derivative may be other than the function's. That of a stencil or loop is not."""
-    return eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call") and not any(
+    return is_custom(eqn) and not any(
         e.primitive in (stencil_p, mapped_stencil_p) or e.params.get("name") == "functad_loop"
-        for e in inner.eqns
+        for e in eqn.params["call_jaxpr"].eqns
     )
 
 

@@ -39,7 +39,8 @@ _PLANS: collections.OrderedDict[Hashable, tuple[Plan, Any]] = collections.Ordere
 
 def plan(call: Call, options: Options, inputs: Sequence[Any], wanted: tuple[bool, ...]) -> Plan:
     """The plan for a call on these concrete `inputs`, of which the `wanted` are differentiated."""
-    key = _identity(call.f), options, wanted, call.key(), jax.config.jax_default_matmul_precision  # type: ignore
+    precision = jax.config.jax_default_matmul_precision  # type: ignore
+    key = _identity(call.f), options, wanted, call.key(wanted), precision
     if key not in _PLANS:
         _PLANS[key] = _plan(call, options, inputs, wanted), call.f  # Keeps its id in use.
         if len(_PLANS) > 16:

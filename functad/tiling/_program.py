@@ -68,7 +68,10 @@ def _tile(
         (gradients,) = pullback(jax.tree.map(spread, cotangents, only(values, given)))
     if reduce:
         total = lambda x: jnp.sum(core_only(x), tuple(range(1, x.ndim)), wide(x.dtype))
-        values = list(map(total, values))
+        # Integers could overflow 32 bits within one tile, so the host adds them all.
+        values = [
+            core_only(x) if jnp.issubdtype(x.dtype, jnp.integer) else total(x) for x in values
+        ]
     return values, gradients
 
 

@@ -10,6 +10,7 @@ from jax.extend import core, source_info_util
 
 from functad import _compat
 from functad.tree._flatten import Treedef, flatten
+from functad.tree._leaves import is_inexact
 
 Rule = Callable[[core.JaxprEqn, list[Any]], Sequence[Any]]
 
@@ -76,6 +77,20 @@ def trace(fun: Callable[..., Any], *args: Any) -> Traced:
 
     jaxpr, closure = _compat.open_constants(jax.make_jaxpr(flat)(*leaves))
     return Traced(jaxpr, closure, outs[0])
+
+
+def derivative(jaxpr: core.ClosedJaxpr, wanted: Sequence[bool]) -> core.ClosedJaxpr:
+    """A reverse pass to the `wanted` inputs, in which custom rules show what they compute."""
+
+    def pull_back(*args: Any) -> Any:
+        def floats(some: dict[int, Any]) -> list[Any]:
+            outs = evaluate(jaxpr, [some.get(n, x) for n, x in enumerate(args)])
+            return list(filter(is_inexact, outs))
+
+        outs, pullback = jax.vjp(floats, {n: x for n, x in enumerate(args) if wanted[n]})
+        return pullback(outs)
+
+    return jax.make_jaxpr(pull_back)(*map(abstract, jaxpr.in_avals))
 
 
 def abstract(x: Any, shape: Sequence[int] | None = None) -> jax.ShapeDtypeStruct:

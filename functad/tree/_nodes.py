@@ -130,7 +130,7 @@ class RecordNode(Node):
             found = {k: v for k, v in found.items() if k not in self.ignored}
         return found
 
-    def split(self, x: Any) -> tuple[Sequence[Any], Hashable]:
+    def split(self, x: Any) -> tuple[Sequence[Any], tuple[str, ...]]:
         found = self.attributes(x)
         return list(found.values()), tuple(found)
 

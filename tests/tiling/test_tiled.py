@@ -369,3 +369,23 @@ def test_out_cannot_be_another_map_of_the_volume(tmp_path):
 def test_volumes_on_different_grids(options, other):
     with pytest.raises(ValueError, match="different grids"):
         fd.tiled(lambda _, a, b: a + b, **options)(None, X, other)
+
+
+def test_integer_sums_do_not_overflow_within_a_tile():
+    total = fd.tiled(lambda _, x: x, tile=(1, 256, 256), reduce="sum")
+    assert total(None, np.full((2, 256, 256), 40000, "uint16")) == 5242880000
+
+
+@pytest.mark.parametrize("in_a_cell", [False, True])
+def test_a_rule_that_closes_over_a_changing_number_is_not_stale(in_a_cell):
+    def f(p, x):
+        scaled, k = jax.custom_vjp(lambda y: y), factors[-1]
+        scaled.defvjp(lambda y: (y, None), lambda _, g: (k * g,))
+        if in_a_cell:
+            return fd.stencil(lambda p, w: scaled(p * w[0]), radius=(0,))(p, x)
+        return scaled(p * x)
+
+    gradient, factors = fd.grad(fd.tiled(f, tile=(4,), reduce="sum")), []
+    for factor in (1.0, -2.0):
+        factors.append(factor)
+        assert gradient(1.0, np.ones(8, "float32")) == 8 * factor
