@@ -19,6 +19,25 @@ def sources(size: int, radius: int, boundary: str) -> tuple[np.ndarray, np.ndarr
     return padded[:radius], padded[radius + size :]
 
 
+def source(index: Any, size: int, boundary: str) -> tuple[Any, Any]:
+    """The cell that a traced place repeats, and whether it does: it may stand for a zero."""
+    if boundary == "wrap":
+        return index % size, True
+    if boundary == "reflect":
+        return size - 1 - abs(size - 1 - abs(index)), True
+    nearest = jnp.clip(index, 0, size - 1)
+    return nearest, boundary == "edge" or nearest == index
+
+
+def take(x: Any, indices: Any, axis: int, boundary: str) -> Any:
+    """The planes at `indices`, which may lie outside the grid."""
+    indices, real = source(indices, x.shape[axis], boundary)
+    x = jnp.take(x, indices, axis, mode="clip")
+    if boundary == "zero":
+        x = jnp.where(real.reshape(-1, *[1] * (x.ndim - axis - 1)), x, jnp.zeros((), x.dtype))
+    return x
+
+
 def planes(x: Any, indices: Sequence[int] | np.ndarray, axis: int) -> Any:
     parts = [lax.slice_in_dim(x, int(i), int(i) + 1, axis=axis) for i in indices]
     return lax.concatenate(parts, axis)

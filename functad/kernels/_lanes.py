@@ -1,12 +1,11 @@
-"""Run a cell's jaxpr on a whole tile, with the tile's axes last.
+"""Run a cell's jaxpr on a whole tile, with its lanes as the last axis.
 
-`vmap` computes the same, but moves the mapped axes to the front at each reshape and matrix
-product, which leaves the CPU's vectors along an axis of 3 or 8. Half-precision values are held as
-float32 here, so that every sum over cells is taken in float32.
+`vmap` computes the same, but moves the mapped axis to the front at each reshape and matrix product,
+which leaves the CPU's vectors along an axis of 3 or 8. Half-precision values are held as float32
+here, so that every sum over cells is taken in float32.
 """
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from functad.transforms._jaxpr import evaluate, rebind
+from functad.kernels._taps import Plan
+from functad.transforms._jaxpr import evaluate, rebind, uses
 from functad.tree._leaves import is_inexact
 
 _ARITHMETIC = (
@@ -26,11 +26,12 @@ _LEADING = "reduce_sum reduce_max reduce_min reduce_prod squeeze rev concatenate
 # These take operands with further axes at the end as they are.
 _DIRECT = frozenset(f"{_ARITHMETIC} {_LEADING}".split())
 ELEMENTWISE = frozenset(_ARITHMETIC.split())
+ROW = 256  # A CPU sums over a multiple of this many lanes fastest.
 
 
 @dataclasses.dataclass
 class _Varying:
-    """A value that differs between cells: its own axes, then the tile's."""
+    """A value that differs between cells: its own axes, then the lanes."""
 
     array: Any
 
@@ -49,25 +50,50 @@ def widen(x: Any) -> Any:
     return cast(x, wide(jax.typeof(x).dtype))
 
 
-def _spread(x: Any, tile: tuple) -> Any:
-    return lax.broadcast_in_dim(x, x.shape + tile, range(x.ndim))
+def sums_lanes(plan: Plan) -> bool:
+    """Whether an operation's own derivative sums over lanes, where `run` cannot leave ghosts out.
+
+    Ghosts must then have a zero cotangent, and a window at which the derivative is finite.
+    """
+    return any(
+        not _is_direct(eqn) and isinstance(v, core.Var) and is_inexact(v.aval) and not varies
+        for eqn, flags in plan.varying()
+        for v, varies in zip(eqn.invars, flags, strict=True)
+    )
 
 
-def _sum_by_rows(tile: tuple, _: None, g: Any) -> tuple[Any]:
+def may_not_end(plan: Plan) -> bool:
+    """Whether the cell has a loop that could run for ever on a window that is not in the grid."""
+    return any(uses(eqn, "while") for eqn, _ in plan.varying())
+
+
+def _spread(x: Any, lanes: int) -> Any:
+    return lax.broadcast_in_dim(x, (*x.shape, lanes), range(x.ndim))
+
+
+def _sum_by_rows(lanes: int, _: None, g: Any) -> tuple[Any]:
     # On a CPU a plain sum draws its operand's arithmetic into a slow library kernel.
-    rows = jnp.dot(g.reshape(-1, tile[-1]), jnp.ones(tile[-1], g.dtype), precision="highest")
-    return (rows.reshape(*g.shape[: -len(tile)], math.prod(tile[:-1])).sum(-1),)
+    rows = jnp.dot(g.reshape(-1, ROW), jnp.ones(ROW, g.dtype), precision="highest")
+    return (rows.reshape(*g.shape[:-1], lanes // ROW).sum(-1),)
 
 
 _spread_on_cpu = jax.custom_vjp(_spread, nondiff_argnums=(1,))
-_spread_on_cpu.defvjp(lambda x, tile: (_spread(x, tile), None), _sum_by_rows)
+_spread_on_cpu.defvjp(lambda x, lanes: (_spread(x, lanes), None), _sum_by_rows)
 
 
 def run(
-    body: core.Jaxpr, shared: Sequence[Any], taps: Sequence[Any], tile: tuple, cpu: bool = False
+    body: core.Jaxpr,
+    shared: Sequence[Any],
+    taps: Sequence[Any],
+    lanes: int,
+    real: Any = None,
+    cpu: bool = False,
 ) -> list[Any]:
-    """The outputs of `body`, widened, each of shape `leaf + tile`."""
+    """The outputs of `body`, widened, each with `lanes` last. Only `real` lanes send gradients."""
     spreads: dict[int, tuple[Any, Any]] = {}
+
+    def guard(x: Any) -> Any:
+        return x if real is None or not is_inexact(x) else jnp.where(real, x, lax.stop_gradient(x))
 
     def spread(x: Any) -> Any:
         if isinstance(x, _Varying):
@@ -75,42 +101,46 @@ def run(
         # One broadcast for all uses of a value is one sum over the tile going back.
         if id(x) not in spreads:
             array = jnp.asarray(widen(x))
-            # A long row would be added up one entry after another, and lose digits.
-            by_rows = cpu and is_inexact(array) and tile[-1] <= 2048
-            spreads[id(x)] = x, (_spread_on_cpu if by_rows else _spread)(array, tile)
+            by_rows = cpu and is_inexact(array) and lanes % ROW == 0
+            spreads[id(x)] = x, guard((_spread_on_cpu if by_rows else _spread)(array, lanes))
         return spreads[id(x)][1]
 
-    def rule(eqn: core.JaxprEqn, inputs: list[Any]) -> list[Any]:
-        name, varying = eqn.primitive.name, [isinstance(x, _Varying) for x in inputs]
-        if not any(varying):
-            return _as_declared(eqn, *inputs)
-        if name == "dot_general":
-            outs = [_dot(eqn, *inputs, tile=tile)]
-        elif name in _SHAPING:
-            outs = [_SHAPING[name](inputs[0].array, tile, **eqn.params)]
-        elif name in _DIRECT and _is_plain(eqn):
-            outs = rebind(eqn, _align([spread(x) for x in inputs], tile))
-        else:
-            # `vmap` would sum the gradient of a shared half-precision operand in half precision.
-            mapped = [m or _is_half(v) for m, v in zip(varying, eqn.invars, strict=True)]
-            fun: Callable[..., Any] = lambda *xs: _as_declared(eqn, *xs)
-            if name in ("gather", "dynamic_slice"):  # A table is widened, and never repeated.
-                mapped, fun = varying, lambda x, *at: rebind(eqn, [widen(x), *at])
-            for _ in tile:
-                fun = jax.vmap(fun, [-1 if m else None for m in mapped], -1)
-            outs = fun(*(spread(x) if m else x for x, m in zip(inputs, mapped, strict=True)))
-        return [_Varying(y) for y in outs]
+    def by_vmap(eqn: core.JaxprEqn, inputs: list[Any]) -> list[Any]:
+        mapped = [isinstance(x, _Varying) for x in inputs]
+        fun: Callable[..., Any] = lambda *xs: _as_declared(eqn, *xs)
+        if eqn.primitive.name in ("gather", "dynamic_slice"):  # A table is never repeated.
+            fun = lambda x, *at: rebind(eqn, [widen(x), *at])
+        elif real is not None and uses(eqn, "custom_vjp_call"):
+            # Such a rule may make something of a ghost's zero cotangent.
+            return jax.vmap(fun, -1, -1)(*(guard(spread(x)) for x in inputs))
+        else:  # `vmap` would sum the gradient of a shared half-precision operand in half precision.
+            mapped = [m or _is_half(v) for m, v in zip(mapped, eqn.invars, strict=True)]
+        operands = (spread(x) if m else x for x, m in zip(inputs, mapped, strict=True))
+        return jax.vmap(fun, [-1 if m else None for m in mapped], -1)(*operands)
 
-    return [spread(y) for y in evaluate(body, [*shared, *map(_Varying, taps)], rule)]
+    def rule(eqn: core.JaxprEqn, inputs: list[Any]) -> list[Any]:
+        if not any(isinstance(x, _Varying) for x in inputs):
+            return _as_declared(eqn, *inputs)
+        if (name := eqn.primitive.name) == "dot_general":
+            outs = [_dot(eqn, *inputs)]
+        elif name in _SHAPING:
+            outs = [_SHAPING[name](inputs[0].array, lanes, **eqn.params)]
+        elif _is_direct(eqn):
+            outs = rebind(eqn, _align([*map(spread, inputs)]))
+        else:
+            outs = by_vmap(eqn, inputs)
+        return [*map(_Varying, outs)]
+
+    return [*map(spread, evaluate(body, [*shared, *(_Varying(guard(x)) for x in taps)], rule))]
 
 
 def _is_half(atom: Any) -> bool:
     return wide(atom.aval.dtype) != atom.aval.dtype
 
 
-def _is_plain(eqn: core.JaxprEqn) -> bool:
-    """Whether no option of the equation is tied to the operands' rank or dtype."""
-    return eqn.params.get("out_sharding") is None and eqn.params.get("out_dtype") is None
+def _is_direct(eqn: core.JaxprEqn) -> bool:
+    tied = ("out_sharding", "out_dtype")  # To the operands' rank or dtype.
+    return eqn.primitive.name in _DIRECT and all(eqn.params.get(k) is None for k in tied)
 
 
 def _as_declared(eqn: core.JaxprEqn, *inputs: Any) -> list[Any]:
@@ -118,32 +148,30 @@ def _as_declared(eqn: core.JaxprEqn, *inputs: Any) -> list[Any]:
     return [widen(y) for y in rebind(eqn, inputs)]
 
 
-def _align(arrays: list[Any], tile: tuple) -> list[Any]:
+def _align(arrays: list[Any]) -> list[Any]:
     """An elementwise primitive takes a scalar beside an array, but not a tile of scalars."""
     shape = max((x.shape for x in arrays), key=len)
-    axes = range(len(shape) - len(tile), len(shape))
-    return [x if x.ndim == len(shape) else lax.broadcast_in_dim(x, shape, axes) for x in arrays]
+    last = [len(shape) - 1]
+    return [x if x.ndim == len(shape) else lax.broadcast_in_dim(x, shape, last) for x in arrays]
 
 
-def _transpose(x: Any, tile: tuple, *, permutation: Any, **_: Any) -> Any:
-    return lax.transpose(x, (*permutation, *range(len(permutation), x.ndim)))
+def _transpose(x: Any, lanes: int, *, permutation: Any, **_: Any) -> Any:
+    return lax.transpose(x, (*permutation, len(permutation)))
 
 
-def _reshape(x: Any, tile: tuple, *, new_sizes: Any, dimensions: Any, **_: Any) -> Any:
-    x = x if dimensions is None else _transpose(x, tile, permutation=dimensions)
-    return x.reshape(*new_sizes, *tile)
+def _reshape(x: Any, lanes: int, *, new_sizes: Any, dimensions: Any, **_: Any) -> Any:
+    x = x if dimensions is None else _transpose(x, lanes, permutation=dimensions)
+    return x.reshape(*new_sizes, lanes)
 
 
-def _broadcast(x: Any, tile: tuple, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Any:
-    last = range(len(shape), len(shape) + len(tile))
-    return lax.broadcast_in_dim(x, (*shape, *tile), (*broadcast_dimensions, *last))
+def _broadcast(x: Any, lanes: int, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Any:
+    return lax.broadcast_in_dim(x, (*shape, lanes), (*broadcast_dimensions, len(shape)))
 
 
 def _slice(
-    x: Any, tile: tuple, *, start_indices: Any, limit_indices: Any, strides: Any, **_: Any
+    x: Any, lanes: int, *, start_indices: Any, limit_indices: Any, strides: Any, **_: Any
 ) -> Any:
-    strides = strides and (*strides, *(1 for _ in tile))
-    return lax.slice(x, (*start_indices, *(0 for _ in tile)), (*limit_indices, *tile), strides)
+    return lax.slice(x, (*start_indices, 0), (*limit_indices, lanes), strides and (*strides, 1))
 
 
 _SHAPING: dict[str, Callable[..., Any]] = {
@@ -154,7 +182,7 @@ _SHAPING: dict[str, Callable[..., Any]] = {
 }
 
 
-def _dot(eqn: core.JaxprEqn, lhs: Any, rhs: Any, *, tile: tuple) -> Any:
+def _dot(eqn: core.JaxprEqn, lhs: Any, rhs: Any) -> Any:
     """Shared weights times a stack of cells stay one matrix product, with the cells last."""
     (lhs_sum, rhs_sum), (lhs_batch, rhs_batch) = eqn.params["dimension_numbers"]
     out: Any = eqn.outvars[0].aval
@@ -167,13 +195,12 @@ def _dot(eqn: core.JaxprEqn, lhs: Any, rhs: Any, *, tile: tuple) -> Any:
     operands = []
     for x, axes in sorted([(lhs, a), (rhs, b)], key=lambda pair: isinstance(pair[0], _Varying)):
         if isinstance(x, _Varying):
-            operands += [x.array.reshape(*x.array.shape[: len(axes)], -1), [*axes, cells]]
+            operands += [x.array, [*axes, cells]]
         else:
             operands += [widen(x), axes]
-    y = jnp.einsum(
+    return jnp.einsum(
         *operands,
         [*lhs_batch, *free, cells],
         precision=eqn.params["precision"],
         preferred_element_type=wide(out.dtype),
     )
-    return y.reshape(*out.shape, *tile)

@@ -7,7 +7,7 @@ read straight from the field: `w[1, 1, 0]` is one shifted slice, and `w.ravel()`
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -64,6 +64,14 @@ class Plan(NamedTuple):
     constants: list[Any]
     taps: list[Tap]
     body: core.Jaxpr
+
+    def varying(self) -> Iterator[tuple[core.JaxprEqn, list[bool]]]:
+        """The equations whose results differ between cells, and which of their operands do."""
+        known: set[Any] = set(self.body.invars[len(self.body.invars) - len(self.taps) :])
+        for eqn in self.body.eqns:
+            if any(flags := [isinstance(v, core.Var) and v in known for v in eqn.invars]):
+                known.update(eqn.outvars)
+                yield eqn, flags
 
 
 @functools.lru_cache(maxsize=256)

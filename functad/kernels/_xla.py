@@ -1,8 +1,12 @@
-"""The XLA backend: a loop over tiles, each computed from shifted slices of the padded fields.
+"""The XLA backend: a loop over slabs, and in each a loop over tiles, which are runs of its lanes.
 
-Going back, each tile is computed again and differentiated against its taps. Their cotangents are
-added into a padded gradient where the taps were read, one after another, so the order of every
-sum is fixed. Fields are held with their channels first and flat: `(channel, *grid)`.
+Only the slab at hand is ever padded. Going back, each tile is computed again and differentiated
+against its taps. Their cotangents are added into the slab's gradient where the taps were read, and
+that into the field's, one after another, so the order of every sum is fixed.
+
+A lane is a ghost if it is no cell, or if an earlier slab or tile has counted its cell. Ghosts are
+computed with the rest, and then left out by selects: a zero cotangent would not do, since a window
+that straddles two rows may have an infinite derivative.
 """
 
 import dataclasses
@@ -17,10 +21,12 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from functad.kernels import _borders, _lanes
+from functad.kernels import _lanes
 from functad.kernels._cell import Cell
+from functad.kernels._runs import Runs, add_at, put, take, zero_after
+from functad.kernels._slabs import Slabs
 from functad.kernels._taps import Plan, Tap, split
-from functad.kernels._tiles import Shape, cover
+from functad.transforms._holes import fill, only
 from functad.transforms._jaxpr import equations
 
 # What one tile's values may take: on a CPU they should stay in the cache, and on an accelerator
@@ -38,28 +44,34 @@ class Xla:
     padded: tuple[int, ...] = ()
 
     def forward(self, cell: Cell, shared: Sequence[Any], fields: Sequence[Any]) -> list[Any]:
-        plan, grid = split(cell, (True,) * len(cell.out_avals)), self._grid(cell, fields)
-        sources = [self._pad(cell, x) for x in fields]
-        uniform = [*plan.constants, *shared]
+        plan, (slabs, tiles) = split(cell, (True,) * len(cell.out_avals)), self._cut(cell, fields)
+        uniform, avals, size = [*plan.constants, *shared], cell.out_avals, tiles.length
+        zeros = lambda lanes: [jnp.zeros((aval.size, lanes), aval.dtype) for aval in avals]
+        numbers = slabs.numbers()
 
-        def compute(at: list[Any], tile: Shape) -> list[Any]:
-            taps = [_read(sources[tap.field], tap, at, tile) for tap in plan.taps]
-            ys = zip(_lanes.run(plan.body, uniform, taps, tile), cell.out_avals, strict=True)
-            return [_cells_first(y, tile, aval.dtype) for y, aval in ys]
+        def write(lanes: list[Any], ys: list[Any], at: Any) -> list[Any]:
+            return [put(x, y, at) for x, y in zip(lanes, ys, strict=True)]
 
-        def write(outs: list[Any], ys: list[Any], at: list[Any]) -> list[Any]:
-            return [_update(out, y, _start(at, out)) for out, y in zip(outs, ys, strict=True)]
+        def slab(state: Any, start: Any, _: Any) -> Any:
+            outs, lanes = state
+            blocks = _Blocks(slabs, plan.taps, [slabs.read(x, start) for x in fields])
 
-        # XLA fuses a tile's computation into the write that follows it, and runs that on one core.
-        # So each tile is written one step later. The first write, of zeros, is overwritten.
-        def step(state: Any, at: list[Any], tile: Shape) -> Any:
-            return write(*state), compute(at, tile), at
+            # XLA fuses a tile's computation into the write that follows it, and runs that on one
+            # core. So each tile is written one step later. The first write is overwritten.
+            def tile(state: Any, at: Any, _: Any) -> Any:
+                taps = blocks.read(at, size)
+                if _lanes.may_not_end(plan):
+                    taps = blocks.replace_ghosts(taps, take(numbers, at, size) >= 0)
+                pairs = zip(_lanes.run(plan.body, uniform, taps, size), avals, strict=True)
+                ys = [_lanes.cast(y, aval.dtype).reshape(aval.size, size) for y, aval in pairs]
+                return write(*state), ys, at
 
-        zeros = lambda shape: [jnp.zeros(shape + aval.shape, aval.dtype) for aval in cell.out_avals]
-        outs = zeros(grid)
-        for tiles in cover(grid, self.tile_cells(cell), self.cpu):
-            outs = write(*tiles.sweep(step, (outs, zeros(tiles.shape), tiles.corner(0))))
-        return outs
+            lanes = write(*tiles.sweep(tile, (lanes, zeros(size), np.int32(0))))
+            return [slabs.write(*pair, start) for pair in zip(outs, lanes, strict=True)], lanes
+
+        zero = zero_after(fields[0])
+        outs = [jnp.full(slabs.grid + aval.shape, zero, aval.dtype) for aval in avals]
+        return slabs.planes.sweep(slab, (outs, zeros(math.prod(slabs.block))))[0]
 
     def backward(
         self,
@@ -70,135 +82,154 @@ class Xla:
         wanted: Sequence[bool],
     ) -> list[Any]:
         plan = split(cell, tuple(ct is not None for ct in cotangents))
-        sources = [self._pad(cell, x) for x in fields]
-        n = cell.num_shared
-        active = [*wanted[:n], *(wanted[n + tap.field] for tap in plan.taps)]
-        shared = [_lanes.widen(x) for x in shared]
+        slabs, tiles = self._cut(cell, fields)
+        n, size, numbers = cell.num_shared, tiles.length, slabs.numbers()
+        given = [ct for ct in cotangents if ct is not None]
+        zeros = lambda zero, x: jnp.full(x.shape, zero, _lanes.wide(x.dtype))
 
-        def step(totals: list[Any], at: list[Any], tile: Shape) -> list[Any]:
-            inputs = [*shared, *(_read(sources[tap.field], tap, at, tile) for tap in plan.taps)]
+        def slab(state: Any, start: Any, done: Any) -> Any:
+            totals, filled = state
+            blocks = _Blocks(slabs, plan.taps, [slabs.read(x, start) for x in fields])
+            filled = [slabs.fill(*pair, start) for pair in zip(filled, given, strict=True)]
+            first = (done - start) * math.prod(slabs.block[1:])
 
-            def body(chosen: list[Any]) -> list[Any]:
-                xs = [x if c is None else c for x, c in zip(inputs, chosen, strict=True)]
-                return _lanes.run(plan.body, [*plan.constants, *xs[:n]], xs[n:], tile, self.cpu)
+            def tile(sums: list[Any], at: Any, done: Any) -> list[Any]:
+                real = take(numbers, at, size) >= jnp.maximum(first, done)
+                cts = [_lanes.widen(take(slabs.flat(x), at, size)) for x in filled]
+                grads = self._pull_back(plan, shared, blocks, at, real, cts, wanted)
+                taps = [*zip(plan.taps, grads[n:], strict=True)]
+                return jax.tree.map(jnp.add, sums[:n], grads[:n]) + [
+                    self._add(slabs, x, [p for p in taps if p[0].field == i], at) if want else None
+                    for i, (x, want) in enumerate(zip(sums[n:], wanted[n:], strict=True))
+                ]
 
-            _, pullback = jax.vjp(body, _keep(inputs, active))
-            (grads,) = pullback([_cells_last(ct, at, tile) for ct in cotangents if ct is not None])
-            totals = [t + grads[i] if i < n and wanted[i] else t for i, t in enumerate(totals)]
-            for field in range(len(fields)):
-                parts = [p for p in zip(plan.taps, grads[n:], strict=True) if p[0].field == field]
-                if wanted[n + field]:
-                    totals[n + field] = self._add(cell, totals[n + field], parts, at, tile)
-            return totals
+            parts = jax.tree.map(functools.partial(zeros, 0), only(blocks.arrays, wanted[n:]))
+            sums = tiles.sweep(tile, [*totals[:n], *parts])
+            add = lambda total, part: slabs.add(total, part, start)
+            return [*sums[:n], *jax.tree.map(add, totals[n:], sums[n:])], filled
 
-        zeros = lambda x: jnp.zeros(x.shape, _lanes.wide(x.dtype))
-        totals = jax.tree.map(zeros, _keep([*shared, *sources], wanted))
-        for tiles in cover(self._grid(cell, fields), self.tile_cells(cell), self.cpu):
-            totals = tiles.sweep(step, totals)
-        for i, x in enumerate(fields, n):
-            if wanted[i]:
-                folded = _borders.fold(totals[i], (0, *self._widths(cell)), cell.boundary)
-                totals[i] = jnp.moveaxis(folded, 0, -1).reshape(x.shape)
-        pairs = zip(totals, cell.jaxpr.in_avals, strict=True)
-        return [None if g is None else g.astype(aval.dtype) for g, aval in pairs]
-
-    def _widths(self, cell: Cell) -> Shape:
-        return tuple(0 if axis in self.padded else r for axis, r in enumerate(cell.radius))
-
-    def _grid(self, cell: Cell, fields: Sequence[Any]) -> Shape:
-        axes = zip(fields[0].shape, cell.radius, self._widths(cell), strict=False)
-        return tuple(size - 2 * (r - width) for size, r, width in axes)
-
-    def _pad(self, cell: Cell, x: Any) -> Any:
-        x = jnp.moveaxis(x.reshape(*x.shape[: cell.ndim], math.prod(x.shape[cell.ndim :])), -1, 0)
-        return _borders.pad(x, (0, *self._widths(cell)), cell.boundary)
+        inputs = only([*shared, *fields], wanted)
+        totals = jax.tree.map(functools.partial(zeros, zero_after(given[0])), inputs)
+        totals, _ = slabs.planes.sweep(slab, (totals, [*map(slabs.blank, given)]))
+        return jax.tree.map(lambda total, x: total.astype(x.dtype), totals, inputs)
 
     def tile_cells(self, cell: Cell) -> int:
         """The most cells that a tile may hold."""
         plan = split(cell, (True,) * len(cell.out_avals))
         return max(1, (CPU_TILE_BYTES if self.cpu else GPU_TILE_BYTES) // _bytes_a_cell(plan))
 
-    def _add(self, cell: Cell, total: Any, parts: list[Any], at: list[Any], tile: Shape) -> Any:
+    def _cut(self, cell: Cell, fields: Sequence[Any]) -> tuple[Slabs, Runs]:
+        """The slabs of the grid, and the tiles of a slab."""
+        widths = tuple(0 if axis in self.padded else r for axis, r in enumerate(cell.radius))
+        axes = zip(fields[0].shape, cell.radius, widths, strict=False)
+        grid, most = tuple(size - 2 * (r - width) for size, r, width in axes), self.tile_cells(cell)
+        slabs = Slabs.cut(grid, cell.radius, widths, cell.boundary, 2 * most, self.cpu)
+        if not self.cpu or min(most, slabs.lanes) < 4 * _lanes.ROW:
+            return slabs, Runs.cover(slabs.lanes, most, self.cpu)
+        # With one tile there is no loop, and XLA pads the block again for each tap that reads it.
+        return slabs, Runs.cover(slabs.lanes, min(most, slabs.lanes - 1), self.cpu, _lanes.ROW)
+
+    def _pull_back(
+        self,
+        plan: Plan,
+        shared: Sequence[Any],
+        blocks: "_Blocks",
+        at: Any,
+        real: Any,
+        cotangents: list[Any],
+        wanted: Sequence[bool],
+    ) -> list[Any]:
+        """One tile's gradients for the shared leaves and the taps, from its `real` lanes."""
+        n, taps = len(shared), blocks.read(at, len(real))
+        if _lanes.may_not_end(plan) or (any(wanted[:n]) and _lanes.sums_lanes(plan)):
+            taps = blocks.replace_ghosts(taps, real)
+            cotangents = [jnp.where(real, ct, 0) for ct in cotangents]
+        inputs = [*map(_lanes.widen, shared), *taps]
+
+        def body(chosen: list[Any]) -> list[Any]:
+            xs = fill(chosen, inputs)
+            uniform = [*plan.constants, *xs[:n]]
+            ys = _lanes.run(plan.body, uniform, xs[n:], len(real), real, self.cpu)
+            return [y.reshape(ct.shape) for y, ct in zip(ys, cotangents, strict=True)]
+
+        active = [*wanted[:n], *(wanted[n + tap.field] for tap in plan.taps)]
+        _, pullback = jax.vjp(body, only(inputs, active))
+        return pullback(cotangents)[0]
+
+    def _add(self, slabs: Slabs, total: Any, parts: list[Any], at: Any) -> Any:
         """Add the cotangents of one field's taps where the taps were read."""
-        runs: dict[tuple[Shape, int], Any] = {}
+        runs: dict[tuple[int, int, int], Any] = {}
         for tap, ct in parts:
-            ct = ct.reshape(len(tap.starts), tap.width, *tile)
-            if len(tap.starts) > _UNROLL:
-                add = lambda total, x: (_add_at(total, x[1], _shift(x[0], at)), None)
-                total, _ = lax.scan(add, total, (np.array(tap.starts, np.int32), ct))
+            ct, starts = ct.reshape(len(tap.starts), tap.width, ct.shape[-1]), _starts(slabs, tap)
+            if len(starts) > _UNROLL:
+                add = lambda total, x: (_add_run(total, x[1], x[0][0], at + x[0][1]), None)
+                total, _ = lax.scan(add, total, (starts, ct))
                 continue
-            for i, start in enumerate(tap.starts):
-                key = start, tap.width
+            for i, (channel, offset) in enumerate(starts):
+                key = channel, offset, tap.width
                 runs[key] = runs[key] + ct[i] if key in runs else ct[i]
         if self.cpu or not runs:  # A CPU's pad branches at each element.
-            for (start, _), ct in runs.items():
-                total = _add_at(total, ct, _shift(start, at))
+            for (channel, offset, _), ct in runs.items():
+                total = _add_run(total, ct, channel, at + offset)
             return total
         # A GPU fuses all this into one kernel.
-        block = (len(total), *(t + 2 * r for t, r in zip(tile, cell.radius, strict=True)))
+        reach = total.shape[1] - slabs.lanes
         padded = [
-            jnp.pad(ct, [(s, b - c - s) for s, b, c in zip(start, block, ct.shape, strict=True)])
-            for (start, _), ct in runs.items()
+            jnp.pad(ct, [(channel, len(total) - width - channel), (offset, reach - offset)])
+            for (channel, offset, width), ct in runs.items()
         ]
-        return _add_at(total, functools.reduce(jnp.add, padded), [np.int32(0), *at])
+        return add_at(total, functools.reduce(jnp.add, padded), at)
 
 
-def _keep(values: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
-    return [x if keep else None for x, keep in zip(values, mask, strict=True)]
+@dataclasses.dataclass(frozen=True)
+class _Blocks:
+    """One slab of each field, and the taps that the cell reads from them."""
+
+    slabs: Slabs
+    taps: list[Tap]
+    arrays: list[Any]
+
+    def read(self, at: Any, size: int) -> list[Any]:
+        """Each tap, for `size` lanes from `at`."""
+
+        def read(tap: Tap) -> Any:
+            block, starts = self.arrays[tap.field], _starts(self.slabs, tap)
+            run = lambda start: _take_run(block, start[0], at + start[1], (tap.width, size))
+            # One gather; a stack of slices would be written twice.
+            x = run(starts[0]) if len(starts) == 1 else jax.vmap(run)(starts)
+            return _lanes.widen(x.reshape(*tap.shape, size))
+
+        return [*map(read, self.taps)]
+
+    def replace_ghosts(self, taps: list[Any], real: Any) -> list[Any]:
+        """Show each ghost the window of the slab's last cell."""
+        spares = self.read(np.int32(self.slabs.lanes - 1), 1)
+        return [jnp.where(real, *pair) for pair in zip(taps, spares, strict=True)]
 
 
 def _bytes_a_cell(plan: Plan) -> int:
     """A guess at what a tile keeps alive, from the values that differ between cells."""
     size = lambda vs: sum(v.aval.size * max(4, v.aval.dtype.itemsize) for v in vs)
-    varying: set[Any] = set(plan.body.invars[len(plan.body.invars) - len(plan.taps) :])
-    total = size(varying)
-    for eqn in plan.body.eqns:
-        if any(isinstance(v, core.Var) and v in varying for v in eqn.invars):
-            varying.update(eqn.outvars)
-            # Many elementwise results are fused away; a loop keeps each step's going back.
-            total += size(eqn.outvars) // (2 if eqn.primitive.name in _lanes.ELEMENTWISE else 1)
-            for inner in core.jaxprs_in_params(eqn.params):
-                steps = eqn.params.get("length", 1)
-                # Shared operands may be repeated for each cell too.
-                total += size(eqn.invars) + steps * sum(size(e.outvars) for e in equations(inner))
+    total = size(plan.body.invars[len(plan.body.invars) - len(plan.taps) :])
+    for eqn, _ in plan.varying():
+        # Many elementwise results are fused away; a loop keeps each step's going back.
+        total += size(eqn.outvars) // (2 if eqn.primitive.name in _lanes.ELEMENTWISE else 1)
+        for inner in core.jaxprs_in_params(eqn.params):
+            steps = eqn.params.get("length", 1)
+            # Shared operands may be repeated for each cell too.
+            total += size(eqn.invars) + steps * sum(size(e.outvars) for e in equations(inner))
     return max(4, total)
 
 
-def _shift(start: Any, at: list[Any]) -> list[Any]:
-    start = np.array(start, np.int32) if isinstance(start, tuple) else start
-    return [start[0], *(a + start[axis] for axis, a in enumerate(at, 1))]
+def _starts(slabs: Slabs, tap: Tap) -> np.ndarray:
+    """The channel and the offset at which each run of a tap starts."""
+    return np.array([(c, slabs.offset(at)) for c, *at in tap.starts], np.int32).reshape(-1, 2)
 
 
-def _start(at: list[Any], x: Any) -> list[Any]:
-    return [*at, *[np.int32(0)] * (x.ndim - len(at))]
+def _take_run(x: Any, channel: Any, at: Any, shape: tuple[int, int]) -> Any:
+    return lax.dynamic_slice(x, (channel, at), shape, allow_negative_indices=False)
 
 
-def _slice(x: Any, at: list[Any], shape: Shape) -> Any:
-    return lax.dynamic_slice(x, at, shape, allow_negative_indices=False)
-
-
-def _update(x: Any, part: Any, at: list[Any]) -> Any:
-    return lax.dynamic_update_slice(x, part, at, allow_negative_indices=False)
-
-
-def _add_at(total: Any, x: Any, at: list[Any]) -> Any:
-    return _update(total, _slice(total, at, x.shape) + x, at)
-
-
-def _read(source: Any, tap: Tap, at: list[Any], tile: Shape) -> Any:
-    run = lambda start: _slice(source, _shift(start, at), (tap.width, *tile))
-    if len(tap.starts) == 1:
-        x = run(tap.starts[0])
-    else:  # One gather; a stack of slices would be written twice.
-        x = jax.vmap(run)(np.array(tap.starts, np.int32).reshape(-1, 1 + len(at)))
-    return _lanes.widen(x.reshape(*tap.shape, *tile))
-
-
-def _cells_first(y: Any, tile: Shape, dtype: Any) -> Any:
-    own = y.ndim - len(tile)
-    return _lanes.cast(y, dtype).transpose(*range(own, y.ndim), *range(own))
-
-
-def _cells_last(x: Any, at: list[Any], tile: Shape) -> Any:
-    x = _slice(x, _start(at, x), tile + x.shape[len(tile) :])
-    return _lanes.widen(x).transpose(*range(len(tile), x.ndim), *range(len(tile)))
+def _add_run(total: Any, x: Any, channel: Any, at: Any) -> Any:
+    x = _take_run(total, channel, at, x.shape) + x
+    return lax.dynamic_update_slice(total, x, (channel, at), allow_negative_indices=False)

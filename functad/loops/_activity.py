@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from functad.transforms._holes import fill, only
+
 
 @dataclasses.dataclass(frozen=True)
 class Activity:
@@ -20,14 +22,6 @@ class Activity:
 
     consts: tuple[bool, ...]
     state: tuple[bool, ...]
-
-
-def only(values: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
-    return [x if on else None for x, on in zip(values, flags, strict=True)]
-
-
-def fill(some: Sequence[Any], rest: Sequence[Any]) -> list[Any]:
-    return [other if x is None else x for x, other in zip(some, rest, strict=True)]
 
 
 def pull(

@@ -19,9 +19,10 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 from functad.loops import _store
-from functad.loops._activity import Activity, activity, only, pull
+from functad.loops._activity import Activity, activity, pull
 from functad.loops._schedule import stride
 from functad.loops._store import Keep
+from functad.transforms._holes import only
 
 Leaves = list[Any]
 

@@ -47,6 +47,12 @@ def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
             yield from equations(inner)
 
 
+def uses(eqn: core.JaxprEqn, name: str) -> bool:
+    """Whether the equation, or one inside it, applies the primitive `name`."""
+    inside = (e for inner in core.jaxprs_in_params(eqn.params) for e in equations(inner))
+    return any(e.primitive.name == name for e in (eqn, *inside))
+
+
 def source_line(eqn: core.JaxprEqn) -> str:
     """The line that made an equation, as `file:line (function)`."""
     return source_info_util.summarize(eqn.source_info)

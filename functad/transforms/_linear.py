@@ -14,6 +14,7 @@ from jax.extend import core
 from jax.interpreters import ad, partial_eval
 
 from functad import _compat
+from functad.transforms._holes import fill, only
 from functad.transforms._jaxpr import evaluate
 from functad.transforms._program import Program, lift_literals, snapshot
 from functad.tree._leaves import is_tracer
@@ -34,14 +35,8 @@ def linearize(
 
 def push(fun: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
     """`jax.jvp` with `has_aux`, where a primal whose tangent is `None` is held constant."""
-    moving = [i for i, x in enumerate(tangents) if x is not None]
-
-    def partial(*values: Any) -> Any:
-        changed = dict(zip(moving, values, strict=True))
-        return fun(*(changed.get(i, x) for i, x in enumerate(primals)))
-
-    pick = lambda values: [values[i] for i in moving]
-    return jax.jvp(partial, pick(primals), pick(tangents), has_aux=True)
+    moving = only(primals, [x is not None for x in tangents])
+    return jax.jvp(lambda some: fun(*fill(some, primals)), [moving], [[*tangents]], has_aux=True)
 
 
 class Linear:

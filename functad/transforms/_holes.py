@@ -1,0 +1,14 @@
+"""Lists of leaves with `None` in place of those left out, which JAX's transforms pass over."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+def only(values: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+    """The flagged values, each in its place."""
+    return [x if on else None for x, on in zip(values, flags, strict=True)]
+
+
+def fill(some: Sequence[Any], rest: Sequence[Any]) -> list[Any]:
+    """`some`, with its holes filled from `rest`."""
+    return [other if x is None else x for x, other in zip(some, rest, strict=True)]
