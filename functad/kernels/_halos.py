@@ -13,7 +13,7 @@ from jax import lax
 
 from functad.kernels import _borders
 from functad.kernels._cell import Cell
-from functad.transforms._jaxpr import abstract, evaluate
+from functad.transforms._jaxpr import abstract, evaluate, uses
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,8 +125,11 @@ def _guarded(cell: Cell) -> Cell:
     """The cell with a spare window for each field, used where one more field, a mask, is false."""
 
     def guarded(shared: list[Any], spares: list[Any], windows: list[Any], real: Any) -> list[Any]:
-        pairs = zip(windows, spares, strict=True)
-        return evaluate(cell.jaxpr, [*shared, *(lax.select(real[cell.radius], *p) for p in pairs)])
+        choose = functools.partial(lax.select, real[cell.radius])
+        # Such a rule may make something of a zero cotangent.
+        if any(uses(eqn, "custom_vjp_call") for eqn in cell.jaxpr.eqns):
+            shared = [choose(x, lax.stop_gradient(x)) for x in shared]
+        return evaluate(cell.jaxpr, [*shared, *map(choose, windows, spares)])
 
     shared, windows = ([abstract(a) for a in xs] for xs in (cell.shared_avals, cell.window_avals))
     mask = jax.ShapeDtypeStruct(cell.window, bool)

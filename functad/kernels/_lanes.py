@@ -62,9 +62,9 @@ def sums_lanes(plan: Plan) -> bool:
     )
 
 
-def may_not_end(plan: Plan) -> bool:
-    """Whether the cell has a loop that could run for ever on a window that is not in the grid."""
-    return any(uses(eqn, "while") for eqn, _ in plan.varying())
+def needs_real_windows(plan: Plan) -> bool:
+    """Whether the cell might loop for ever, or raise, on a window that is not in the grid."""
+    return any(uses(eqn, "while", "pure_callback") for eqn, _ in plan.varying())
 
 
 def _spread(x: Any, lanes: int) -> Any:

@@ -76,15 +76,31 @@ class Slabs:
             numbers = jnp.where(lax.broadcasted_iota("int32", self.block, axis) < size, numbers, -1)
         return numbers.ravel()
 
-    def read(self, field: Any, start: Any) -> Any:
-        """A field's block, for the slab at plane `start`."""
-        width = self.widths[self.axis]
-        if not width:
-            field = take(field, start, self.block[0], self.axis)
-        elif not self._whole:
-            wanted = start - width + lax.iota("int32", self.block[0])
-            field = _borders.take(field, wanted, self.axis, self.boundary)
-        return self.flat(_borders.pad(self._to_block(field), self._padding, self.boundary))
+    def read(self, block: Any, field: Any, start: Any) -> Any:
+        """A field's block for the slab at plane `start`, written over a blank or an earlier one."""
+        if self._whole:
+            return _borders.pad(self._to_block(field), self._padding, self.boundary)
+        # In-place writes of the middle and of each face are about twice as fast as any pad.
+        width, widths = self.widths[self.axis], self._padding
+        halo = lambda x, first, count: self._to_block(
+            _borders.take(x, start + first + lax.iota("int32", count), self.axis, self.boundary)
+        )
+        write = lambda block, x, axis, at: lax.dynamic_update_slice(
+            block, x, [np.int32(at if a == axis else w * (a > axis)) for a, w in enumerate(widths)]
+        )
+        length = self.block[0] - 2 * width
+        block = write(block, self._to_block(take(field, start, length, self.axis)), 1, width)
+        for first in (-width, length) if width else ():
+            block = write(block, halo(field, first, width), 1, width + first)
+        for axis, along in enumerate(self._ordered(range(len(self.grid))), 1):
+            if widths[axis] and self.boundary != "zero":
+                size, r = self.grid[along], widths[axis]
+                faces = _borders.sources(size, r, self.boundary)
+                for at, indices in zip((0, r + size), faces, strict=True):
+                    face = halo(_borders.planes(field, indices, along), -width, self.block[0])
+                    earlier = [w * (a < axis) for a, w in enumerate(widths)]
+                    block = write(block, _borders.pad(face, earlier, self.boundary), axis, at)
+        return block
 
     def add(self, total: Any, block: Any, start: Any) -> Any:
         """Add the transpose of `read` to `total`, one plane of the halo after another."""
@@ -109,7 +125,7 @@ class Slabs:
         return put(out, self._from_block(cells, out), start, self.axis)
 
     def blank(self, x: Any) -> Any:
-        """Zeros for `fill`, with the channels of `x`."""
+        """A block of zeros, with the channels of `x`."""
         return jnp.zeros((math.prod(x.shape[len(self.grid) :]), *self.block), x.dtype)
 
     def fill(self, blank: Any, x: Any, start: Any) -> Any:

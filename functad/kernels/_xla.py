@@ -49,29 +49,32 @@ class Xla:
         zeros = lambda lanes: [jnp.zeros((aval.size, lanes), aval.dtype) for aval in avals]
         numbers = slabs.numbers()
 
-        def write(lanes: list[Any], ys: list[Any], at: Any) -> list[Any]:
-            return [put(x, y, at) for x, y in zip(lanes, ys, strict=True)]
-
         def slab(state: Any, start: Any, _: Any) -> Any:
-            outs, lanes = state
-            blocks = _Blocks(slabs, plan.taps, [slabs.read(x, start) for x in fields])
+            outs, lanes, arrays = state
+            arrays = [slabs.read(*pair, start) for pair in zip(arrays, fields, strict=True)]
+            blocks = _Blocks(slabs, plan.taps, arrays)
 
-            # XLA fuses a tile's computation into the write that follows it, and runs that on one
-            # core. So each tile is written one step later. The first write is overwritten.
-            def tile(state: Any, at: Any, _: Any) -> Any:
+            def compute(at: Any) -> list[Any]:
                 taps = blocks.read(at, size)
-                if _lanes.may_not_end(plan):
+                if _lanes.needs_real_windows(plan):
                     taps = blocks.replace_ghosts(taps, take(numbers, at, size) >= 0)
                 pairs = zip(_lanes.run(plan.body, uniform, taps, size), avals, strict=True)
-                ys = [_lanes.cast(y, aval.dtype).reshape(aval.size, size) for y, aval in pairs]
-                return write(*state), ys, at
+                return [_lanes.cast(y, aval.dtype).reshape(aval.size, size) for y, aval in pairs]
 
-            lanes = write(*tiles.sweep(tile, (lanes, zeros(size), np.int32(0))))
-            return [slabs.write(*pair, start) for pair in zip(outs, lanes, strict=True)], lanes
+            def tile(lanes: list[Any], at: Any, _: Any) -> list[Any]:
+                # Without the branch, which is always taken, XLA fuses the computation into the
+                # write that follows it, and runs that on one core.
+                apart = lambda at: lax.cond(at >= 0, compute, lambda _: zeros(size), at)
+                ys = (apart if self.cpu else compute)(at)
+                return [put(x, y, at) for x, y in zip(lanes, ys, strict=True)]
+
+            lanes = tiles.sweep(tile, lanes)
+            outs = [slabs.write(*pair, start) for pair in zip(outs, lanes, strict=True)]
+            return outs, lanes, arrays
 
         zero = zero_after(fields[0])
         outs = [jnp.full(slabs.grid + aval.shape, zero, aval.dtype) for aval in avals]
-        return slabs.planes.sweep(slab, (outs, zeros(math.prod(slabs.block))))[0]
+        return slabs.planes.sweep(slab, (outs, zeros(len(numbers)), [*map(slabs.blank, fields)]))[0]
 
     def backward(
         self,
@@ -88,8 +91,9 @@ class Xla:
         zeros = lambda zero, x: jnp.full(x.shape, zero, _lanes.wide(x.dtype))
 
         def slab(state: Any, start: Any, done: Any) -> Any:
-            totals, filled = state
-            blocks = _Blocks(slabs, plan.taps, [slabs.read(x, start) for x in fields])
+            totals, filled, arrays = state
+            arrays = [slabs.read(*pair, start) for pair in zip(arrays, fields, strict=True)]
+            blocks = _Blocks(slabs, plan.taps, arrays)
             filled = [slabs.fill(*pair, start) for pair in zip(filled, given, strict=True)]
             first = (done - start) * math.prod(slabs.block[1:])
 
@@ -103,14 +107,18 @@ class Xla:
                     for i, (x, want) in enumerate(zip(sums[n:], wanted[n:], strict=True))
                 ]
 
-            parts = jax.tree.map(functools.partial(zeros, 0), only(blocks.arrays, wanted[n:]))
+            parts = jax.tree.map(
+                functools.partial(zeros, 0), only([*map(slabs.flat, arrays)], wanted[n:])
+            )
             sums = tiles.sweep(tile, [*totals[:n], *parts])
             add = lambda total, part: slabs.add(total, part, start)
-            return [*sums[:n], *jax.tree.map(add, totals[n:], sums[n:])], filled
+            return [*sums[:n], *jax.tree.map(add, totals[n:], sums[n:])], filled, arrays
 
         inputs = only([*shared, *fields], wanted)
         totals = jax.tree.map(functools.partial(zeros, zero_after(given[0])), inputs)
-        totals, _ = slabs.planes.sweep(slab, (totals, [*map(slabs.blank, given)]))
+        totals, *_ = slabs.planes.sweep(
+            slab, (totals, *jax.tree.map(slabs.blank, (given, [*fields])))
+        )
         return jax.tree.map(lambda total, x: total.astype(x.dtype), totals, inputs)
 
     def tile_cells(self, cell: Cell) -> int:
@@ -141,7 +149,7 @@ class Xla:
     ) -> list[Any]:
         """One tile's gradients for the shared leaves and the taps, from its `real` lanes."""
         n, taps = len(shared), blocks.read(at, len(real))
-        if _lanes.may_not_end(plan) or (any(wanted[:n]) and _lanes.sums_lanes(plan)):
+        if _lanes.needs_real_windows(plan) or (any(wanted[:n]) and _lanes.sums_lanes(plan)):
             taps = blocks.replace_ghosts(taps, real)
             cotangents = [jnp.where(real, ct, 0) for ct in cotangents]
         inputs = [*map(_lanes.widen, shared), *taps]
@@ -193,7 +201,7 @@ class _Blocks:
         """Each tap, for `size` lanes from `at`."""
 
         def read(tap: Tap) -> Any:
-            block, starts = self.arrays[tap.field], _starts(self.slabs, tap)
+            block, starts = self.slabs.flat(self.arrays[tap.field]), _starts(self.slabs, tap)
             run = lambda start: _take_run(block, start[0], at + start[1], (tap.width, size))
             # One gather; a stack of slices would be written twice.
             x = run(starts[0]) if len(starts) == 1 else jax.vmap(run)(starts)

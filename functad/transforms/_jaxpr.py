@@ -47,10 +47,10 @@ def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
             yield from equations(inner)
 
 
-def uses(eqn: core.JaxprEqn, name: str) -> bool:
-    """Whether the equation, or one inside it, applies the primitive `name`."""
+def uses(eqn: core.JaxprEqn, *names: str) -> bool:
+    """Whether the equation, or one inside it, applies a primitive with one of these names."""
     inside = (e for inner in core.jaxprs_in_params(eqn.params) for e in equations(inner))
-    return any(e.primitive.name == name for e in (eqn, *inside))
+    return any(e.primitive.name in names for e in (eqn, *inside))
 
 
 def source_line(eqn: core.JaxprEqn) -> str:

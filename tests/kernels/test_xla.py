@@ -1,4 +1,4 @@
-"""The XLA backend: what a cell may use, its tiles, its precision and its memory."""
+"""The XLA backend: what a cell may use, its precision and its memory."""
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,7 @@ import pytest
 
 import functad as fd
 from benchmarks._stencil_models import MODELS, jax_step
-from functad.kernels import _dispatch, _xla
+from functad.kernels import _xla
 from tests.kernels.reference import assert_close, check, normal, plain, value_and_gradients
 
 
@@ -50,15 +50,6 @@ def test_what_a_cell_may_use(name):
     check(CELLS[name], normal(2, 2), normal(4, 5, 2), radius=(1, 1), boundary="wrap")
 
 
-@pytest.mark.parametrize("cells", [3, 15, 150])
-@pytest.mark.parametrize("cpu", [True, False], ids=["cpu form", "gpu form"])
-def test_tiles_cover_a_grid_of_primes_once(cells, cpu, monkeypatch):
-    monkeypatch.setattr(_xla.Xla, "tile_cells", lambda *_: cells)
-    monkeypatch.setattr(_dispatch, "Xla", lambda _, padded: _xla.Xla(cpu, padded))
-    cell = lambda p, w: jnp.tanh(w[:, 0, ::2].ravel() @ p) * w[2, 2, 1]
-    check(cell, normal(6), normal(5, 5, 7), radius=(1, 1, 1), boundary="edge", backend="xla")
-
-
 @pytest.mark.parametrize("backend", ["xla", "pallas"])
 def test_float64(x64, backend):
     cell = lambda p, w: jnp.tanh(w @ p) * w[0]
@@ -98,7 +89,7 @@ def test_no_window_is_built_and_every_run_gives_the_same_bits(name):
     model = MODELS[name]
     params, x = jax.device_put((model.params, normal(96, 96, 96)), jax.devices("cpu")[0])
     step = jax_step(model.stencil()).lower(params, x).compile()
-    assert step.memory_analysis().temp_size_in_bytes < 5 * x.nbytes
+    assert step.memory_analysis().temp_size_in_bytes < 3 * x.nbytes
     first = step(params, x)
     for _ in range(2):
         jax.tree.map(np.testing.assert_array_equal, step(params, x), first)

@@ -1,0 +1,140 @@
+"""Slabs and tiles count each cell once, and the lanes between rows leave no trace."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import functad as fd
+from functad.kernels import _dispatch, _lanes, _slabs, _xla
+from functad.kernels._taps import split
+from tests.kernels.reference import (
+    BOUNDARIES,
+    assert_close,
+    check,
+    normal,
+    plain,
+    value_and_gradients,
+)
+
+
+@pytest.fixture
+def tiles_of(monkeypatch):
+    def choose(cells, cpu=True):
+        monkeypatch.setattr(_xla.Xla, "tile_cells", lambda *_: cells)
+        monkeypatch.setattr(_dispatch, "Xla", lambda _, padded: _xla.Xla(cpu, padded))
+
+    return choose
+
+
+def every_entry(p, w):
+    return jnp.tanh(w.ravel() @ normal(w.size) * p / w.size) * w.ravel()[-2:]
+
+
+@pytest.mark.parametrize("boundary", BOUNDARIES)
+@pytest.mark.parametrize(
+    ("shape", "radius", "cells", "cpu"),
+    [
+        ((53,), (3,), 5, True),
+        ((37, 3, 2), (2, 2), 7, True),
+        ((19, 3, 5), (1, 2, 1), 40, False),
+        ((5, 3, 2), (0, 1, 0), 3, True),
+        ((131, 37), (1, 1), 1100, True),
+    ],
+    ids=["line", "channels", "gpu form", "no radius", "whole rows of lanes"],
+)
+def test_slabs_and_tiles_that_overlap_count_each_cell_once(
+    shape, radius, cells, cpu, boundary, tiles_of
+):
+    tiles_of(cells, cpu)
+    check(every_entry, 0.7, normal(*shape), radius=radius, boundary=boundary, backend="xla")
+
+
+@pytest.mark.parametrize("boundary", ["edge", "wrap"])
+def test_a_halo_wider_than_the_grid(boundary, tiles_of):
+    tiles_of(9)
+    check(every_entry, 0.7, normal(19, 2), radius=(1, 5), boundary=boundary, backend="xla")
+
+
+@pytest.mark.parametrize("spec", [jax.P("x"), jax.P(None, "x")], ids=["across", "along"])
+def test_slabs_of_a_sharded_grid(spec, tiles_of):
+    tiles_of(9)
+    mesh = jax.make_mesh((2,), ("x",), devices=jax.devices("cpu")[:2])
+    x, options = normal(38, 6), {"radius": (1, 1), "boundary": "reflect"}
+    sharded = jax.device_put(x, jax.NamedSharding(mesh, spec))
+    got = value_and_gradients(fd.stencil(every_entry, **options))(0.7, sharded)
+    assert_close(got, value_and_gradients(plain(every_entry, **options))(0.7, x))
+
+
+@pytest.mark.parametrize("boundary", ["zero", "reflect"])
+def test_planes_too_large_to_number_are_cut_the_other_way(boundary, monkeypatch):
+    monkeypatch.setattr(_slabs, "MOST_PLACES", 200)
+    options = {"radius": (1, 1, 1), "boundary": boundary, "backend": "xla"}
+    check(every_entry, 0.7, normal(2, 3, 23, 2), **options)
+    with pytest.raises(ValueError, match=r"grid \(9, 9, 9\).*fd\.tiled"):
+        fd.stencil(every_entry, **options)(0.7, normal(9, 9, 9))
+
+
+def test_a_grid_beyond_32_bits_is_lowered():
+    f = fd.stencil(lambda _, w: w.max(), radius=(1, 1, 1), backend="xla")
+    for shape in [(2048, 2048, 2048), (2, 50_000, 50_000)]:
+        lowered = jax.jit(f).lower(None, jax.ShapeDtypeStruct(shape, "uint8"))
+        assert lowered.out_info.shape == shape
+
+
+@jax.custom_vjp
+def only_the_sign_goes_back(x):
+    return x
+
+
+only_the_sign_goes_back.defvjp(lambda x: (x, None), lambda _, g: (g / abs(g),))
+
+# Along each row the data rises, so only a window that straddles two rows has a negative step.
+ROOT = lambda w: jnp.sqrt(w[1, 1:] - w[1, :2] + 0.5)
+SINGULAR = {
+    "elementwise": lambda p, w: (p[0] * ROOT(w)).sum(),
+    "product": lambda p, w: jnp.sin(p @ ROOT(w)),
+    "loop": lambda p, w: jax.lax.fori_loop(0, 2, lambda _, s: jnp.sin(p @ s), ROOT(w)),
+    "table": lambda p, w: p[(w[0, 0] > 2).astype(int)] * ROOT(w),
+    "custom rule": lambda p, w: only_the_sign_goes_back(p @ ROOT(w)),
+    "custom rule inside": lambda p, w: jax.lax.scan(
+        lambda s, x: (only_the_sign_goes_back(p @ s + x), None), w[1, 1:], ROOT(w)
+    )[0],
+}
+RISING = np.cumsum(1 + abs(normal(19, 5)), 1)
+
+
+@pytest.mark.parametrize("backend", ["xla", "pallas"])
+@pytest.mark.parametrize("name", SINGULAR)
+def test_windows_that_straddle_rows_leave_no_trace(name, backend, tiles_of):
+    tiles_of(9)
+    check(SINGULAR[name], normal(2, 2), RISING, radius=(1, 1), boundary="edge", backend=backend)
+
+
+@pytest.mark.parametrize("backend", ["xla", "pallas"])
+def test_a_custom_rule_sends_nothing_from_the_halo_of_a_shard(backend):
+    mesh = jax.make_mesh((2,), ("x",), devices=jax.devices("cpu")[:2])
+    cell, p, x = SINGULAR["custom rule"], normal(2, 2), RISING[:6]
+    f = fd.stencil(cell, radius=(1, 1), boundary="edge", backend=backend)
+    got = value_and_gradients(f)(p, jax.device_put(x, jax.NamedSharding(mesh, jax.P("x"))))
+    assert_close(got, value_and_gradients(plain(cell, (1, 1), "edge"))(p, x))
+
+
+def test_a_callback_sees_only_windows_of_the_grid():
+    steps = []
+
+    def cell(p, w):
+        step = jax.lax.stop_gradient(w[1, 2] - w[1, 1])
+        record = lambda x: steps.append(np.min(x)) or x
+        return p * jax.pure_callback(record, step, step, vmap_method="expand_dims")
+
+    check(cell, 0.7, RISING, radius=(1, 1), boundary="edge", backend="xla")
+    assert min(steps) == 0
+
+
+def test_so_does_a_loop_that_might_never_end():
+    halve = lambda _, w: jax.lax.while_loop(lambda x: abs(x) > 1, lambda x: x / 2, 1 / w[0])
+    for cell, expected in [(halve, True), (lambda _, w: 1 / w[0], False)]:
+        (*_, eqn) = jax.make_jaxpr(fd.stencil(cell, radius=(0,)))(None, np.ones(3)).eqns
+        (call,) = eqn.params["call_jaxpr"].eqns
+        assert _lanes.needs_real_windows(split(call.params["cell"], (True,))) == expected
