@@ -1,7 +1,8 @@
 """Compile the stencil kernels with the real GPU compiler, on a machine with no GPU.
 
-For an A100, an L4 and an H100, this prints each kernel's registers and spills, and fails if the PTX
-of any kernel, XLA's included, has an atomic. It needs JAX 0.11.2 or newer, and of the same version:
+For an A100, an L4 and an H100, this prints each Pallas kernel's registers and spills. It compiles
+the XLA tiles that a cell may fall back to as well, and fails if any PTX has an atomic. It needs JAX
+0.11.2 or newer, and of the same version:
 
     pip install jax-cuda13-plugin jax-cuda13-pjrt nvidia-cuda-nvcc nvidia-cuda-nvdisasm absl-py
     python benchmarks/compile_kernels.py
@@ -9,6 +10,7 @@ of any kernel, XLA's included, has an atomic. It needs JAX 0.11.2 or newer, and 
 
 import argparse
 import contextlib
+import itertools
 import os
 import pathlib
 import re
@@ -60,17 +62,17 @@ def pretend(name):
         yield compile_
 
 
-def compile_model(gpu, model, size):
+def compile_model(gpu, model, backend, size):
     """In a process of its own: print the temporary memory, in volumes."""
     import _stencil_models as models
 
     model, x = models.MODELS[model], jax.ShapeDtypeStruct((size,) * 3, "float32")
     with pretend(gpu) as compile_:
-        compiled = compile_(models.jax_step(model.stencil("pallas")), model.params, x)
+        compiled = compile_(models.jax_step(model.stencil(backend)), model.params, x)
     print(compiled.memory_analysis().temp_size_in_bytes / (4 * x.size))
 
 
-def report(gpu, model, size):
+def report(gpu, model, backend, size):
     with tempfile.TemporaryDirectory() as folder:
         env = os.environ | {
             "JAX_PLATFORMS": "cpu",
@@ -79,36 +81,37 @@ def report(gpu, model, size):
             "MOSAIC_GPU_DUMP_PTX": "1",
             "MOSAIC_GPU_DUMP_PTXAS": "1",
         }
-        command = [sys.executable, __file__, "--size", str(size), "--one", gpu, model]
+        command = [sys.executable, __file__, "--size", str(size), "--one", gpu, model, backend]
         done = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True)
         read = lambda pattern: [p.read_text() for p in sorted(pathlib.Path(folder).glob(pattern))]
         kernels, others, logs = read("*.ptx"), read("xla/*.ptx"), "".join(read("*.ptxas"))
     registers = re.findall(r"Used (\d+) registers", logs)
     spills = re.findall(r"stack frame, (\d+) bytes spill stores", logs)
-    if not (others and kernels and len(kernels) == len(registers) == len(spills)):
+    complete = len(kernels) == len(registers) == len(spills)
+    if not (others and complete and bool(kernels) == (backend == "pallas")):
         sys.exit(f"The compiler left no PTX or no report for {model} on the {gpu}.")
     atomics = sum(len(ATOMIC.findall(text)) for text in kernels + others)
     volumes = float(done.stdout.split()[-1])
-    return gpu, model, " ".join(registers), " ".join(spills), volumes, atomics
+    return gpu, model, backend, " ".join(registers), " ".join(spills), volumes, atomics
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--gpus", nargs="+", choices=GPUS, default=list(GPUS))
     parser.add_argument("--size", type=int, default=256, help="the volume's side")
-    parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.one:
         return compile_model(*args.one, args.size)
 
     from _harness import table
 
-    rows = [
-        report(gpu, model, args.size) for gpu in args.gpus for model in ("network", "diffusion")
-    ]
+    cases = itertools.product(args.gpus, ("network", "diffusion"), ("pallas", "xla"))
+    rows = [report(*case, args.size) for case in cases]
     header = [
         "GPU",
         "cell",
+        "backend",
         "registers, by kernel",
         "bytes spilled",
         "temporary volumes",
