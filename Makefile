@@ -26,10 +26,10 @@ examples: $(VENV)/.with-test $(VENV)/.with-examples
 benchmarks: $(VENV)/.with-benchmarks
 	$(BIN)/python benchmarks/all.py
 
+# The benchmarks run even if a test fails.
 gpu: $(VENV)/.with-test $(VENV)/.with-benchmarks $(VENV)/.with-cuda
 	$(BIN)/python -c "import jax; jax.devices('gpu')"
-	$(BIN)/python -m pytest $(PYTEST)
-	$(BIN)/python benchmarks/all.py
+	$(BIN)/python -m pytest $(PYTEST); tests=$$?; $(BIN)/python benchmarks/all.py && exit $$tests
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

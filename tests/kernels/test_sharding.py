@@ -78,14 +78,13 @@ def test_a_loop_of_stencils_that_close_over_parameters(kind, context):
 
         return run
 
-    # Wide, since JAX 0.10 never finishes compiling this on tiny blocks: see docs/stencils.md.
-    mesh, p, x = mesh_of(kind), normal(2) / 2, normal(12, 301) / 2
+    mesh, p, x = mesh_of(kind), normal(2) / 2, normal(12, 5) / 2
     want = value_and_gradients(model(plain))(p, x)
     with jax.set_mesh(mesh) if context else contextlib.nullcontext():
         args = put(p, mesh), put(x, mesh, "a")
         compiled = value_and_gradients(model(fd.stencil)).lower(*args).compile()
         assert_close(compiled(*args), want)
-    assert max(math.prod(shape) for c in collectives(compiled) for shape in c.shapes) == 301
+    assert max(math.prod(shape) for c in collectives(compiled) for shape in c.shapes) == 5
 
 
 @both_meshes
