@@ -21,13 +21,14 @@ REDUCTIONS = [
 ]
 
 
-def random_case(seed, *, depth, widest):
+def random_case(seed, *, depth, widest, extra_planes=0):
     """A cell that is a random expression, its arguments, its radius and its boundary."""
     rng = np.random.default_rng(seed)
     pick = lambda options: options[rng.integers(len(options))]
     ndim, boundary = 1 + seed % 3, BOUNDARIES[seed % 4]
     radius = tuple(int(r) for r in rng.integers(0, widest + 1, ndim))
     grid = [int(rng.integers(1 + r * (boundary == "reflect"), 8)) for r in radius]
+    grid[0] += extra_planes
     channels = [pick([(), (), (2,), (2, 2)]) for _ in range(rng.integers(1, 3))]
 
     def expression(depth):
@@ -55,7 +56,10 @@ def random_case(seed, *, depth, widest):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_cells_as_xla_tiles(seed, monkeypatch):
     monkeypatch.setattr(_xla, "CPU_TILE_BYTES", 600 << seed % 5)  # Many tiles, or a few.
-    cell, args, radius, boundary = random_case(seed, depth=1 + seed % 2, widest=2)
+    planes = 11 * (seed // 2 % 3)  # One slab, or several.
+    cell, args, radius, boundary = random_case(
+        seed, depth=1 + seed % 2, widest=2, extra_planes=planes
+    )
     check(cell, *args, radius=radius, boundary=boundary, backend="xla")
 
 
