@@ -17,14 +17,14 @@ from jax.sharding import AbstractMesh, NamedSharding, use_abstract_mesh
 from functad import _compat
 from functad.transforms._jaxpr import Traced, abstract, evaluate, rebind, trace
 
-_NO_MESH = AbstractMesh((), ())
+NO_MESH = AbstractMesh((), ())
 _CASTS = ("pvary", "reshard")
 
 
 def trace_without_mesh(fun: Callable[..., Any], *args: Any) -> Traced:
     # Inside `shard_map`, closed-over values can be used only with their mesh in context.
     current = jax.sharding.get_abstract_mesh()
-    context = current if current.manual_axes else _NO_MESH
+    context = current if current.manual_axes else NO_MESH
     with use_abstract_mesh(context):
         traced = trace(fun, *args)
     if all(aval.sharding.mesh.empty for aval in traced.jaxpr.in_avals) and context.empty:  # type: ignore
@@ -62,7 +62,7 @@ def _strip(x: Any, context: AbstractMesh | None) -> Any:
         params = {name: _strip(value, context) for name, value in eqn.params.items()}
         return rebind(eqn.replace(params=params), inputs)
 
-    with use_abstract_mesh(_NO_MESH):
+    with use_abstract_mesh(NO_MESH):
         avals = map(abstract, _compat.closed(x).in_avals)
         new = jax.make_jaxpr(lambda *xs: evaluate(x, xs, rule))(*avals)
     return new if hasattr(x, "consts") else new.jaxpr

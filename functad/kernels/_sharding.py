@@ -22,6 +22,7 @@ from functad.kernels import _dispatch, _lanes
 from functad.kernels._call import Axes, Call
 from functad.kernels._cell import Unsupported
 from functad.kernels._halos import Halo
+from functad.kernels._meshless import NO_MESH
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,7 +134,12 @@ def run_auto(call: Call, platform: str, *operands: Any) -> list[Any]:
     def partition(mesh: Any, operands: Any, _: Any) -> tuple[Any, ...]:
         split = Split.of(call, operands).feasible(operands, mesh)
         place = lambda specs: tuple(NamedSharding(mesh, spec) for spec in specs)
-        block = functools.partial(split.run_block, mesh, platform)
+
+        # The caller's mesh is still in context, and its `Explicit` axes mean nothing in a block.
+        def block(*xs: Any) -> tuple[Any, ...]:
+            with jax.sharding.use_abstract_mesh(NO_MESH):
+                return split.run_block(mesh, platform, *xs)
+
         return mesh, block, place(split.result_specs()), place(split.operand_specs(len(operands)))
 
     fresh = (f"own{i}" for i in itertools.count())

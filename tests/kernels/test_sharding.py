@@ -64,6 +64,14 @@ def test_only_halos_travel(kinds, spec, boundary, backend):
     check_sharded(ours, plain(corners, radius, boundary), p, x, placed, halo=32)
 
 
+def test_a_mesh_in_context_with_both_kinds_of_axis():
+    p, x, mesh = normal(2), normal(24, 16), mesh_of(AUTO, EXPLICIT)
+    want = value_and_gradients(plain(corners, (1, 1)))(p, x)
+    with jax.set_mesh(mesh):
+        got = value_and_gradients(fd.stencil(corners, radius=(1, 1)))(p, put(x, mesh, "a", "b"))
+    assert_close(got, want)
+
+
 @both_meshes
 @pytest.mark.parametrize("context", [False, True])
 def test_a_loop_of_stencils_that_close_over_parameters(kind, context):
