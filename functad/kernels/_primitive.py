@@ -19,6 +19,11 @@ from jax.interpreters import ad, batching, mlir
 from functad.kernels import _dispatch, _sharding
 from functad.kernels._call import Call
 
+REVERSE_ONLY = (
+    "A stencil has first derivatives in reverse mode only, so neither forward mode nor second "
+    "derivatives can pass through it. Use grad, vjp or jacrev, once."
+)
+
 
 def harmonize(inputs: Sequence[Any]) -> list[Any]:
     """Inside `shard_map`, make all inputs vary alike, so that JAX sums shared gradients."""
@@ -80,10 +85,7 @@ def _batch(args: Sequence[Any], dims: Sequence[Any], **params: Any) -> tuple[lis
 
 
 def _refuse_jvp(*_: Any, **__: Any) -> Any:
-    raise NotImplementedError(
-        "A stencil has first derivatives in reverse mode only, so neither forward mode nor second "
-        "derivatives can pass through it. Use grad, vjp or jacrev, once."
-    )
+    raise NotImplementedError(REVERSE_ONLY)
 
 
 def _define(name: str) -> core.Primitive:

@@ -1,6 +1,7 @@
 """`fd.stencil`: check the call, trace the cell, and join its two kernels by `jax.custom_vjp`."""
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -65,6 +66,7 @@ def stencil(
     @functools.wraps(fun, updated=())
     def wrapped(shared: Any = None, *fields: Any) -> Any:
         arrays = _check_fields(fun, fields, radii, boundary)
+        _check_signature(fun, len(fields))
         cell, leaves, out = _trace_cell(fun, shared, arrays, radii, boundary)
         return out.unflatten(apply(cell, backend, leaves, [_numbers(x) for x in arrays]))
 
@@ -132,6 +134,18 @@ def _check_fields(
     return [jnp.asarray(field) for field in fields]
 
 
+def _check_signature(fun: Callable[..., Any], count: int) -> None:
+    try:
+        inspect.signature(fun, follow_wrapped=False).bind(None, *[None] * count)
+    except ValueError:  # It has no signature.
+        pass
+    except TypeError as error:
+        raise TypeError(
+            f"{function_name(fun)} does not fit a call with {count} field(s): {error}. A cell "
+            "takes what all cells share, even if that is None, and then one window a field."
+        ) from None
+
+
 def _is_key(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
@@ -173,8 +187,8 @@ def _trace_cell(
         ) from error
     if traced.jaxpr.effects:
         raise TypeError(
-            f"{function_name(fun)} has a side effect (a debug print, a callback or a write to a "
-            "ref), but cells run in no set order, and again going back. Return the value instead."
+            f"{function_name(fun)} has a side effect (a debug print, an io_callback or a write to "
+            "a ref), but cells run in no set order, and again going back. Return the value."
         )
     values = [*traced.closure, *leaves]
     return Cell(intern(traced.jaxpr), len(values), radius, boundary), values, traced.out
@@ -182,7 +196,12 @@ def _trace_cell(
 
 def apply(cell: Cell, backend: str, shared: Sequence[Any], fields: Sequence[Any]) -> list[Any]:
     """The cell's result leaves on the whole grid of `fields`. Differentiable in reverse mode."""
-    return _apply(cell, backend, *_primitive.harmonize([*shared, *fields]))
+    try:
+        return _apply(cell, backend, *_primitive.harmonize([*shared, *fields]))
+    except TypeError as error:
+        if "forward-mode autodiff" not in str(error):
+            raise
+        raise TypeError(_primitive.REVERSE_ONLY) from None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

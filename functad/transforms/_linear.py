@@ -71,7 +71,15 @@ class Linear:
         zeros = [ad.zeros_like_aval(aval) for aval in self.in_avals]
         # A linear program is its own derivative, and `jvp` skips what no tangent reaches.
         run = lambda *inputs: (evaluate(self.jaxpr, [*residuals, *inputs]), None)
-        return push(run, zeros, tangents)[1]
+        try:
+            return push(run, zeros, tangents)[1]
+        except NotImplementedError as error:
+            if "custom_lin" not in str(error):
+                raise
+            raise NotImplementedError(
+                "The function calls a custom_vjp function, a stencil or fd.loop, which forward "
+                "mode cannot pass through. Use grad, vjp or jacrev."
+            ) from None
 
     @functools.cached_property
     def identity(self) -> Any:

@@ -175,8 +175,11 @@ def test_jacobians_and_gradients_for_each_example():
 
 def test_forward_mode_and_second_derivatives_raise():
     f = lambda p: fd.stencil(smooth, radius=(1,))(p, np.ones(3)).sum()
-    with pytest.raises((TypeError, NotImplementedError), match=r"forward.mode"):
-        jax.jvp(f, (1.0,), (1.0,))
+    for forward in (lambda p: jax.jvp(f, (p,), (p,)), jax.jacfwd(f)):
+        with pytest.raises(TypeError, match=r"stencil.*forward mode.*Use grad"):
+            forward(1.0)
+    with pytest.raises(NotImplementedError, match=r"a stencil.*forward mode.*Use grad"):
+        fd.jacfwd(f)(1.0)
     with pytest.raises(NotImplementedError, match="second derivatives"):
         jax.grad(jax.grad(f))(1.0)
 
@@ -194,6 +197,12 @@ def test_random_keys_shared_and_as_a_field():
     args = key, jax.random.split(key, 4), x
     want = jax.jit(jax.vmap(lambda k, w: cell(key, k[None], w[None])))(*args[1:])
     assert_close(fd.stencil(cell, radius=(0,))(*args), want)
+
+
+def test_a_cell_may_return_a_key():
+    keys = jax.random.split(jax.random.key(0), 4)
+    f = fd.stencil(lambda _, k: jax.random.fold_in(k[0], 1), radius=(0,), backend="xla")
+    assert (f(None, keys) == jax.vmap(jax.random.fold_in, (0, None))(keys, 1)).all()
 
 
 def test_it_runs_with_jit_disabled():
@@ -240,6 +249,8 @@ def test_bad_calls():
     ]:
         with pytest.raises(error, match=message):
             f(*args)
+    with pytest.raises(TypeError, match=r"1 field.*what all cells share"):
+        fd.stencil(lambda w: w[0], radius=(1,))(None, x)
     with pytest.raises(TypeError, match="side effect"):
         fd.stencil(lambda _, w: jax.debug.print("{}", w), radius=(1,))(None, x)
 
