@@ -14,6 +14,7 @@ from jax import lax
 from functad.kernels._call import Call
 from functad.kernels._cell import Cell, Unsupported
 from functad.kernels._halos import Cropped
+from functad.kernels._lanes import draws_by_batch
 from functad.kernels._xla import Xla
 from functad.transforms._names import warn
 
@@ -43,8 +44,10 @@ def run(call: Call, platform: str, operands: Sequence[Any], padded: tuple[int, .
     except Unsupported as error:
         refuse_or_warn(call, error)
     xla = Xla(platform == "cpu", padded)
-    cells = math.prod(sizes[axis] for axis in call.grid_axes)
-    return _map(call, xla, xla.tile_cells(call.cell) // cells, *operands)
+    together = xla.tile_cells(call.cell) // math.prod(sizes[axis] for axis in call.grid_axes)
+    if any(map(draws_by_batch, call.cell.jaxpr.eqns)):
+        together = 1
+    return _map(call, xla, together, *operands)
 
 
 def choose_pallas(call: Call, platform: str) -> _Pallas | None:

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from functad.kernels._taps import Plan
-from functad.transforms._jaxpr import evaluate, rebind, uses
+from functad.kernels._taps import Plan, has_own_rule
+from functad.transforms._holes import fill, only
+from functad.transforms._jaxpr import evaluate, rebind, uses, within
 from functad.tree._leaves import is_inexact
 
 _ARITHMETIC = (
@@ -67,6 +68,17 @@ def needs_real_windows(plan: Plan) -> bool:
     return any(uses(eqn, "while", "pure_callback") for eqn, _ in plan.varying())
 
 
+def draws_by_batch(eqn: core.JaxprEqn) -> bool:
+    """Whether it uses "rbg" keys. Under `vmap` they draw all lanes' numbers from the first key."""
+    dtypes = (str(getattr(v.aval, "dtype", "")) for e in within(eqn) for v in e.invars)
+    return uses(eqn, "rng_bit_generator") or any(name.endswith("rbg>") for name in dtypes)
+
+
+def _one_by_one(fun: Callable[..., Any], operands: list[Any], mapped: list[bool]) -> list[Any]:
+    lanes = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), only(operands, mapped))
+    return [jnp.moveaxis(y, 0, -1) for y in lax.map(lambda xs: fun(*fill(xs, operands)), lanes)]
+
+
 def _spread(x: Any, lanes: int) -> Any:
     return lax.broadcast_in_dim(x, (*x.shape, lanes), range(x.ndim))
 
@@ -110,15 +122,16 @@ def run(
         fun: Callable[..., Any] = lambda *xs: _as_declared(eqn, *xs)
         if eqn.primitive.name in ("gather", "dynamic_slice"):  # A table is never repeated.
             fun = lambda x, *at: rebind(eqn, [widen(x), *at])
-        elif real is not None and uses(eqn, "custom_vjp_call"):
-            # Such a rule may make something of a ghost's zero cotangent.
-            return jax.vmap(fun, -1, -1)(*(guard(spread(x)) for x in inputs))
         else:  # `vmap` would sum the gradient of a shared half-precision operand in half precision.
             mapped = [m or _is_half(v) for m, v in zip(mapped, eqn.invars, strict=True)]
         operands = (spread(x) if m else x for x, m in zip(inputs, mapped, strict=True))
+        if draws_by_batch(eqn):
+            return _one_by_one(fun, [*operands], mapped)
         return jax.vmap(fun, [-1 if m else None for m in mapped], -1)(*operands)
 
     def rule(eqn: core.JaxprEqn, inputs: list[Any]) -> list[Any]:
+        if real is not None and has_own_rule(eqn):  # It may make something of a ghost's zero.
+            inputs = [_Varying(guard(spread(x))) for x in inputs]
         if not any(isinstance(x, _Varying) for x in inputs):
             return _as_declared(eqn, *inputs)
         if (name := eqn.primitive.name) == "dot_general":

@@ -17,7 +17,8 @@ from jax.interpreters import partial_eval as pe
 
 from functad import _compat
 from functad.kernels._cell import Cell
-from functad.transforms._jaxpr import abstract, evaluate, rebind
+from functad.transforms._jaxpr import abstract, evaluate, rebind, uses
+from functad.tree._leaves import is_inexact
 
 
 def _slice(x: Any, *, start_indices: Any, limit_indices: Any, strides: Any, **_: Any) -> Any:
@@ -66,12 +67,18 @@ class Plan(NamedTuple):
     body: core.Jaxpr
 
     def varying(self) -> Iterator[tuple[core.JaxprEqn, list[bool]]]:
-        """The equations whose results differ between cells, and which of their operands do."""
+        """The equations that run for each cell, and which of their operands differ by cell."""
         known: set[Any] = set(self.body.invars[len(self.body.invars) - len(self.taps) :])
         for eqn in self.body.eqns:
-            if any(flags := [isinstance(v, core.Var) and v in known for v in eqn.invars]):
+            flags = [isinstance(v, core.Var) and v in known for v in eqn.invars]
+            if any(flags) or has_own_rule(eqn):
                 known.update(eqn.outvars)
                 yield eqn, flags
+
+
+def has_own_rule(eqn: core.JaxprEqn) -> bool:
+    """Whether a `custom_vjp` rule takes part. It need not be linear, so each cell must run it."""
+    return uses(eqn, "custom_vjp_call") and any(is_inexact(v.aval) for v in eqn.invars)
 
 
 @functools.lru_cache(maxsize=256)

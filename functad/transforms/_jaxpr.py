@@ -42,15 +42,19 @@ def evaluate(jaxpr: Any, args: Sequence[Any], rule: Rule = rebind) -> list[Any]:
 def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
     """Every equation, those inside `jit`, `scan`, `cond` and the like included."""
     for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in core.jaxprs_in_params(eqn.params):
-            yield from equations(inner)
+        yield from within(eqn)
+
+
+def within(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
+    """The equation, and all those inside it."""
+    yield eqn
+    for inner in core.jaxprs_in_params(eqn.params):
+        yield from equations(inner)
 
 
 def uses(eqn: core.JaxprEqn, *names: str) -> bool:
     """Whether the equation, or one inside it, applies a primitive with one of these names."""
-    inside = (e for inner in core.jaxprs_in_params(eqn.params) for e in equations(inner))
-    return any(e.primitive.name in names for e in (eqn, *inside))
+    return any(e.primitive.name in names for e in within(eqn))
 
 
 def source_line(eqn: core.JaxprEqn) -> str:

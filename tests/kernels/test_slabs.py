@@ -138,3 +138,23 @@ def test_so_does_a_loop_that_might_never_end():
         (*_, eqn) = jax.make_jaxpr(fd.stencil(cell, radius=(0,)))(None, np.ones(3)).eqns
         (call,) = eqn.params["call_jaxpr"].eqns
         assert _lanes.needs_real_windows(split(call.params["cell"], (True,))) == expected
+
+
+@pytest.mark.parametrize("backend", ["xla", "pallas"])
+def test_each_cell_applies_a_custom_rule_to_a_shared_value(backend, tiles_of):
+    tiles_of(9)
+    cell = lambda p, w: only_the_sign_goes_back(2 * p) * w[1, 1]
+    f, x = fd.stencil(cell, radius=(1, 1), backend=backend), normal(19, 5)
+    assert jax.jit(jax.grad(lambda p: f(p, x).sum()))(1.0) == 2 * np.sign(x).sum()
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg", "unsafe_rbg"])
+@pytest.mark.parametrize("cells", [9, 1000])
+def test_each_cell_draws_from_its_own_key_in_both_passes(impl, cells, tiles_of):
+    tiles_of(cells)
+    draw = lambda key: jax.random.normal(jax.random.split(key)[1])
+    f = fd.stencil(lambda p, k, w: p * w[1, 1] * draw(k[1, 1]), radius=(1, 1), backend="xla")
+    keys, x = jax.random.split(jax.random.key(0, impl=impl), (2, 19, 3)), normal(2, 19, 3)
+    noise = jax.lax.map(draw, keys.ravel()).reshape(x.shape)
+    got = value_and_gradients(lambda p, x: jax.vmap(f, (None, 0, 0))(p, keys, x))(0.7, x)
+    assert_close(got, value_and_gradients(lambda p, x: p * x * noise)(0.7, x))
