@@ -8,7 +8,7 @@ past the end of a row or a plane, whose windows straddle two of them.
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -76,31 +76,36 @@ class Slabs:
             numbers = jnp.where(lax.broadcasted_iota("int32", self.block, axis) < size, numbers, -1)
         return numbers.ravel()
 
-    def read(self, block: Any, field: Any, start: Any) -> Any:
-        """A field's block for the slab at plane `start`, written over a blank or an earlier one."""
+    def reader(self, field: Any) -> Callable[[Any, Any], Any]:
+        """`read(block, start)`, which writes a slab of `field` over a blank or an earlier block."""
         if self._whole:
-            return _borders.pad(self._to_block(field), self._padding, self.boundary)
-        # In-place writes of the middle and of each face are about twice as fast as any pad.
-        width, widths = self.widths[self.axis], self._padding
-        halo = lambda x, first, count: self._to_block(
-            _borders.take(x, start + first + lax.iota("int32", count), self.axis, self.boundary)
-        )
-        write = lambda block, x, axis, at: lax.dynamic_update_slice(
-            block, x, [np.int32(at if a == axis else w * (a > axis)) for a, w in enumerate(widths)]
-        )
-        length = self.block[0] - 2 * width
-        block = write(block, self._to_block(take(field, start, length, self.axis)), 1, width)
-        for first in (-width, length) if width else ():
-            block = write(block, halo(field, first, width), 1, width + first)
-        for axis, along in enumerate(self._ordered(range(len(self.grid))), 1):
-            if widths[axis] and self.boundary != "zero":
-                size, r = self.grid[along], widths[axis]
-                faces = _borders.sources(size, r, self.boundary)
-                for at, indices in zip((0, r + size), faces, strict=True):
-                    face = halo(_borders.planes(field, indices, along), -width, self.block[0])
-                    earlier = [w * (a < axis) for a, w in enumerate(widths)]
-                    block = write(block, _borders.pad(face, earlier, self.boundary), axis, at)
-        return block
+            return lambda *_: _borders.pad(self._to_block(field), self._padding, self.boundary)
+        # Writing the middle and each face in place is about twice as fast as any pad.
+        widths, faces = (0, *self._ordered(self.widths)), []
+        corner = lambda axis, at: [
+            np.int32(at if a == axis else w * (a > axis)) for a, w in enumerate(widths)
+        ]
+        for axis, along in enumerate(self._ordered(range(len(self.grid)))[1:], 2):
+            if (r := widths[axis]) and self.boundary != "zero":
+                size, earlier = self.grid[along], [w * (a < axis) for a, w in enumerate(widths)]
+                sources = _borders.sources(size, r, self.boundary)
+                for at, i in zip((0, r + size), sources, strict=True):
+                    face = self._to_block(_borders.planes(field, i, along))
+                    faces.append((_borders.pad(face, earlier, self.boundary), corner(axis, at)))
+
+        def read(block: Any, start: Any) -> Any:
+            width, length = widths[1], self.block[0] - 2 * widths[1]
+            parts = [(take(field, start, length, self.axis), width)]
+            for at in (0, width + length) if width else ():
+                wanted = start + at - width + lax.iota("int32", width)
+                parts.append((_borders.take(field, wanted, self.axis, self.boundary), at))
+            for part, at in parts:
+                block = lax.dynamic_update_slice(block, self._to_block(part), corner(1, at))
+            for face, at in faces:
+                block = lax.dynamic_update_slice(block, take(face, start, self.block[0], 1), at)
+            return block
+
+        return read
 
     def add(self, total: Any, block: Any, start: Any) -> Any:
         """Add the transpose of `read` to `total`, one plane of the halo after another."""

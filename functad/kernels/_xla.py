@@ -47,11 +47,11 @@ class Xla:
         plan, (slabs, tiles) = split(cell, (True,) * len(cell.out_avals)), self._cut(cell, fields)
         uniform, avals, size = [*plan.constants, *shared], cell.out_avals, tiles.length
         zeros = lambda lanes: [jnp.zeros((aval.size, lanes), aval.dtype) for aval in avals]
-        numbers = slabs.numbers()
+        numbers, readers = slabs.numbers(), [*map(slabs.reader, fields)]
 
         def slab(state: Any, start: Any, _: Any) -> Any:
             outs, lanes, arrays = state
-            arrays = [slabs.read(*pair, start) for pair in zip(arrays, fields, strict=True)]
+            arrays = [read(x, start) for read, x in zip(readers, arrays, strict=True)]
             blocks = _Blocks(slabs, plan.taps, arrays)
 
             def compute(at: Any) -> list[Any]:
@@ -87,12 +87,12 @@ class Xla:
         plan = split(cell, tuple(ct is not None for ct in cotangents))
         slabs, tiles = self._cut(cell, fields)
         n, size, numbers = cell.num_shared, tiles.length, slabs.numbers()
-        given = [ct for ct in cotangents if ct is not None]
+        given, readers = [ct for ct in cotangents if ct is not None], [*map(slabs.reader, fields)]
         zeros = lambda zero, x: jnp.full(x.shape, zero, _lanes.wide(x.dtype))
 
         def slab(state: Any, start: Any, done: Any) -> Any:
             totals, filled, arrays = state
-            arrays = [slabs.read(*pair, start) for pair in zip(arrays, fields, strict=True)]
+            arrays = [read(x, start) for read, x in zip(readers, arrays, strict=True)]
             blocks = _Blocks(slabs, plan.taps, arrays)
             filled = [slabs.fill(*pair, start) for pair in zip(filled, given, strict=True)]
             first = (done - start) * math.prod(slabs.block[1:])
@@ -124,7 +124,11 @@ class Xla:
     def tile_cells(self, cell: Cell) -> int:
         """The most cells that a tile may hold."""
         plan = split(cell, (True,) * len(cell.out_avals))
-        return max(1, (CPU_TILE_BYTES if self.cpu else GPU_TILE_BYTES) // _bytes_a_cell(plan))
+        if not self.cpu:
+            return max(1, GPU_TILE_BYTES // _bytes_a_cell(plan))
+        # JAX 0.10 sums the entries of a cell's vector up to ten times slower on more lanes.
+        vectors = any(v.aval.size > 1 for eqn, _ in plan.varying() for v in eqn.invars)  # type: ignore
+        return max(1, min(CPU_TILE_BYTES // _bytes_a_cell(plan), 1 << (14 if vectors else 16)))
 
     def _cut(self, cell: Cell, fields: Sequence[Any]) -> tuple[Slabs, Runs]:
         """The slabs of the grid, and the tiles of a slab."""
