@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -63,13 +64,14 @@ def _plan(call: Call, options: Options, inputs: Sequence[Any], wanted: tuple[boo
     if any(wanted):
         moving = moved(call.whole, shared + call.types, wanted)
 
+    @functools.cache
     def build(axes: tuple[Axis, ...]) -> Plan:
         fun = call.on(window_of(axes))
         if not found.opaque:
             check_same_program(call, fun)
         return Plan(axes, tile_program(fun, wanted, reduce=bool(options.reduce)), moving)
 
-    def measure(plan: Plan) -> int:
+    def measure(plan: Plan, kept: bool = False) -> int:
         window = window_of(plan.axes)
         if options.reduce:
             seed = lambda x: jax.ShapeDtypeStruct((), wide(x.dtype))
@@ -77,12 +79,16 @@ def _plan(call: Call, options: Options, inputs: Sequence[Any], wanted: tuple[boo
             seed = lambda x: jax.ShapeDtypeStruct(window + x.shape[rank:], x.dtype)
         seeds = [seed(x) if on else None for x, on in zip(results, moving, strict=True)]
         given = seeds if any(moving) else None
-        return footprint(plan.program, shared, call.types_on(window), rank, given)
+        return footprint(plan.program, shared, call.types_on(window), rank, given, kept=kept)
 
     if options.tile is None:
         streamed = sum(x.size * x.dtype.itemsize for x in (*call.types, *results))
         guess = 5 * streamed / math.prod(found.grid) + (64 if any(moving) else 16)
-        best = _fit(call, axes, options.memory or DEFAULT_MEMORY, guess, build, measure)
+        fit = functools.partial(_fit, call, axes, options.memory or DEFAULT_MEMORY, guess, build)
+        try:
+            best = fit(functools.partial(measure, kept=True))
+        except _TooLittle:  # What the allocator keeps is no reason to refuse a call.
+            best = fit(measure)
     else:
         best = build(axes)
         if options.memory and (needed := measure(best)) > options.memory:
@@ -140,8 +146,12 @@ def _fit(call: Call, axes: Any, memory: int, per_cell: float, build: Any, measur
     return best
 
 
+class _TooLittle(ValueError):
+    pass
+
+
 def _too_little(call: Call, memory: int, needed: int, axes: Any, fix: str) -> ValueError:
-    return ValueError(
+    return _TooLittle(
         f"memory={memory:,} bytes is too small for one tile of {call.name}: with its halo of "
         f"{tuple(a.halo for a in axes)} a tile has shape {window_of(axes)}, and takes {needed:,} "
         f"bytes. {fix}."

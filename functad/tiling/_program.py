@@ -75,8 +75,13 @@ def _tile(
     return values, gradients
 
 
-def footprint(program: Any, shared: list, windows: list, rank: int, cotangents: Any) -> int:
-    """The most bytes in use while tiles are streamed through a program, on host and device."""
+def footprint(
+    program: Any, shared: list, windows: list, rank: int, cotangents: Any, *, kept: bool
+) -> int:
+    """The most bytes in use while tiles are streamed through a program, on host and device.
+
+    With `kept`, that includes freed workspaces which the allocator is likely to hold on to.
+    """
     box = jax.ShapeDtypeStruct((rank, 2), "int32")
     stats = program.lower(shared, windows, box, cotangents).compile().memory_analysis()
     size = lambda xs: sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(xs))
@@ -84,4 +89,8 @@ def footprint(program: Any, shared: list, windows: list, rank: int, cotangents: 
     # (perhaps twice as wide). Then its results, and the last tile's with their copy on the host.
     streams = 5 * size([windows, cotangents]) + 3 * stats.output_size_in_bytes
     # Half as much again for the holes that freed buffers leave in the heap.
-    return stats.temp_size_in_bytes * 3 // 2 + size(shared) + streams
+    workspace = stats.temp_size_in_bytes * 3 // 2
+    if kept and jax.default_backend() == "cpu":
+        # glibc holds on to freed blocks of up to 32 MiB. Allow for three in all.
+        workspace += min(stats.temp_size_in_bytes, 32 << 20) * 3 // 2
+    return workspace + size(shared) + streams

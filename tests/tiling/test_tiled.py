@@ -1,4 +1,5 @@
 import dataclasses
+import re
 import threading
 
 import jax
@@ -274,6 +275,14 @@ def test_memory_picks_the_tile():
     got = fd.value_and_grad(fd.tiled(smooth, memory="300kB", reduce="mean"))(0.5, x)
     close(got, jax.value_and_grad(lambda w: smooth(w, x.array).mean())(0.5))
     assert 500 < np.prod(x.reads[-1]) < 300_000 / 20
+
+
+def test_the_memory_that_an_error_asks_for_is_enough():
+    x = noise(30, 30)
+    with pytest.raises(ValueError, match="too small for one tile") as error:
+        fd.tiled(smooth, memory=10)(0.5, x)
+    needed = int(re.findall(r"takes ([\d,]+) bytes", str(error.value))[0].replace(",", ""))
+    close(fd.tiled(smooth, memory=needed)(0.5, x), smooth(0.5, x))
 
 
 def test_channels_are_found_without_a_stencil():
