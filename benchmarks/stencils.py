@@ -2,8 +2,8 @@
 
     python benchmarks/stencils.py [--sizes 96 192] [--models network diffusion] [--all]
 
-All plain JAX forms run at the first size, and only the fastest at the others, unless `--all` is
-given. PyTorch and Warp run if they are installed.
+All plain JAX forms run at the first size, and only those within twice the best time at the others,
+unless `--all` is given. PyTorch and Warp run if they are installed.
 """
 
 import argparse
@@ -77,8 +77,8 @@ def main():
                 ["form", "ms", "time / ours", "temporary MB", "memory / ours"],
                 [(k, t * 1e3, t / times[OURS], *memory.get(k, ("", ""))) for k, t in times.items()],
             )
-            best = min(forms, key=times.get)
-            forms = forms if options.all else {best: forms[best]}
+            best = min(map(times.get, forms))
+            forms = {k: form for k, form in forms.items() if options.all or times[k] < 2 * best}
 
 
 if __name__ == "__main__":
