@@ -43,12 +43,12 @@ class Slabs:
         for axis in (0, grid.index(max(grid))):
             plane, r = math.prod(padded) // padded[axis], radius[axis]
             most = min(max(1, _RADII * r, cells // plane), MOST_PLACES // plane - 2 * r)
-            if most > 0:
+            if most > 0 and max(padded) <= MOST_PLACES:
                 planes = Runs.cover(grid[axis], most, threaded)
                 return cls(grid, radius, widths, boundary, axis, planes)
         raise ValueError(
-            f"With radius={radius}, one plane of the grid {grid} needs more than 2**31 cells in "
-            "memory. Use a smaller radius, or run the stencil through fd.tiled."
+            f"With radius={radius}, an axis or a plane of the grid {grid} has more places than 32 "
+            "bits can number. Run the stencil through fd.tiled."
         )
 
     @property

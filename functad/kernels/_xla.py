@@ -107,18 +107,16 @@ class Xla:
                     for i, (x, want) in enumerate(zip(sums[n:], wanted[n:], strict=True))
                 ]
 
-            parts = jax.tree.map(
-                functools.partial(zeros, 0), only([*map(slabs.flat, arrays)], wanted[n:])
-            )
+            flats = only([*map(slabs.flat, arrays)], wanted[n:])
+            parts = jax.tree.map(functools.partial(zeros, 0), flats)
             sums = tiles.sweep(tile, [*totals[:n], *parts])
             add = lambda total, part: slabs.add(total, part, start)
             return [*sums[:n], *jax.tree.map(add, totals[n:], sums[n:])], filled, arrays
 
         inputs = only([*shared, *fields], wanted)
         totals = jax.tree.map(functools.partial(zeros, zero_after(given[0])), inputs)
-        totals, *_ = slabs.planes.sweep(
-            slab, (totals, *jax.tree.map(slabs.blank, (given, [*fields])))
-        )
+        blanks = [*map(slabs.blank, given)], [*map(slabs.blank, fields)]
+        totals, *_ = slabs.planes.sweep(slab, (totals, *blanks))
         return jax.tree.map(lambda total, x: total.astype(x.dtype), totals, inputs)
 
     def tile_cells(self, cell: Cell) -> int:

@@ -75,11 +75,13 @@ def test_planes_too_large_to_number_are_cut_the_other_way(boundary, monkeypatch)
         fd.stencil(every_entry, **options)(0.7, normal(9, 9, 9))
 
 
-def test_a_grid_beyond_32_bits_is_lowered():
+def test_a_grid_beyond_32_bits_is_lowered_or_refused():
     f = fd.stencil(lambda _, w: w.max(), radius=(1, 1, 1), backend="xla")
     for shape in [(2048, 2048, 2048), (2, 50_000, 50_000)]:
         lowered = jax.jit(f).lower(None, jax.ShapeDtypeStruct(shape, "uint8"))
         assert lowered.out_info.shape == shape
+    with pytest.raises(ValueError, match="32 bits"):
+        jax.jit(f).lower(None, jax.ShapeDtypeStruct((2**31 + 5, 1, 1), "uint8"))
 
 
 @jax.custom_vjp
