@@ -13,6 +13,7 @@ from functad.loops._sweeps import find, run
 from functad.sparse._control import Carry, untouched
 from functad.sparse._rewrite import Probes, Rewrite, Sites
 from functad.sparse._view import is_view
+from functad.transforms._holes import only
 
 
 def loop_rule(rewrite: Rewrite, eqn: core.JaxprEqn, inputs: list[Any], probes: Probes) -> Any:
@@ -46,7 +47,7 @@ def loop_rule(rewrite: Rewrite, eqn: core.JaxprEqn, inputs: list[Any], probes: P
 
     # To keep less, run the loop's own sweeps. The scan above then serves only to find the rows.
     # These functions outlive this trace, so all that they read must come in as constants.
-    views = [x if keep else None for x, keep in zip(inputs[fixed:], carry.fixed, strict=True)]
+    views = only(inputs[fixed:], carry.fixed)
     flat, treedef = jax.tree.flatten((consts, views, probes, rewrite.spare))
     rules, counts = rewrite.rules, rewrite.counts
 

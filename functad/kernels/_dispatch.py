@@ -16,6 +16,7 @@ from functad.kernels._cell import Cell, Unsupported
 from functad.kernels._halos import Cropped
 from functad.kernels._lanes import draws_by_batch
 from functad.kernels._xla import Xla
+from functad.transforms._holes import fill, only
 from functad.transforms._names import warn
 
 
@@ -78,12 +79,11 @@ def _map(call: Call, backend: Any, together: int, *operands: Any) -> list[Any]:
     if not call.mapped:
         return _unbatched(call, backend, operands)
     marks, inner = call.mapped[0], dataclasses.replace(call, mapped=call.mapped[1:])
-    rows = [x if mark else None for x, mark in zip(operands, marks, strict=True)]
+    rows = only(operands, marks)
     size, *others = (call.sizes(operands)[axis] for axis in call.batch_axes)
 
     def one(row: list[Any]) -> list[Any]:
-        xs = (x if r is None else r for x, r in zip(operands, row, strict=True))
-        return _map(inner, backend, together, *xs)
+        return _map(inner, backend, together, *fill(row, operands))
 
     chunk = together // math.prod(others)
     mapper = functools.partial(lax.map, one, batch_size=chunk if chunk > 1 else None)

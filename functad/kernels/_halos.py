@@ -13,7 +13,7 @@ from jax import lax
 
 from functad.kernels import _borders
 from functad.kernels._cell import Cell
-from functad.kernels._taps import has_own_rule
+from functad.kernels._taps import has_vjp_rule
 from functad.transforms._jaxpr import abstract, evaluate
 
 
@@ -127,7 +127,7 @@ def _guarded(cell: Cell) -> Cell:
 
     def guarded(shared: list[Any], spares: list[Any], windows: list[Any], real: Any) -> list[Any]:
         choose = functools.partial(lax.select, real[cell.radius])
-        if any(map(has_own_rule, cell.jaxpr.eqns)):  # It may make something of a zero.
+        if any(map(has_vjp_rule, cell.jaxpr.eqns)):  # It may make something of a zero.
             shared = [choose(x, lax.stop_gradient(x)) for x in shared]
         return evaluate(cell.jaxpr, [*shared, *map(choose, windows, spares)])
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from functad.kernels._taps import Plan, has_own_rule
+from functad.kernels._taps import Plan, has_vjp_rule
 from functad.transforms._holes import fill, only
 from functad.transforms._jaxpr import evaluate, rebind, uses, within
 from functad.tree._leaves import is_inexact
@@ -130,7 +130,7 @@ def run(
         return jax.vmap(fun, [-1 if m else None for m in mapped], -1)(*operands)
 
     def rule(eqn: core.JaxprEqn, inputs: list[Any]) -> list[Any]:
-        if real is not None and has_own_rule(eqn):  # It may make something of a ghost's zero.
+        if real is not None and has_vjp_rule(eqn):  # It may make something of a ghost's zero.
             inputs = [_Varying(guard(spread(x))) for x in inputs]
         if not any(isinstance(x, _Varying) for x in inputs):
             return _as_declared(eqn, *inputs)

@@ -16,6 +16,7 @@ from jax.sharding import AbstractMesh, NamedSharding, use_abstract_mesh
 
 from functad import _compat
 from functad.transforms._jaxpr import Traced, abstract, evaluate, rebind, trace
+from functad.transforms._program import is_custom
 
 NO_MESH = AbstractMesh((), ())
 _CASTS = ("pvary", "reshard")
@@ -55,7 +56,7 @@ def _strip(x: Any, context: AbstractMesh | None) -> Any:
             return inputs
         if eqn.primitive.name == "jit":
             return evaluate(eqn.params["jaxpr"], inputs, rule)
-        if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+        if is_custom(eqn):
             if context is None:
                 return evaluate(eqn.params["call_jaxpr"], inputs, rule)
             return _custom(eqn, context)(*inputs)

@@ -112,8 +112,10 @@ class Slabs:
         width, axis = self.widths[self.axis], self.axis
         block = _borders.fold(block.reshape(len(block), *self.block), self._padding, self.boundary)
         block = self._from_block(block, total)
-        if self._whole or not width:
-            return block if self._whole else add_at(total, block, start, axis)
+        if self._whole:
+            return block
+        if not width:
+            return add_at(total, block, start, axis)
 
         def add_plane(total: Any, i: Any) -> tuple[Any, None]:
             target, real = _borders.source(start - width + i, self.planes.size, self.boundary)

@@ -71,12 +71,12 @@ class Plan(NamedTuple):
         known: set[Any] = set(self.body.invars[len(self.body.invars) - len(self.taps) :])
         for eqn in self.body.eqns:
             flags = [isinstance(v, core.Var) and v in known for v in eqn.invars]
-            if any(flags) or has_own_rule(eqn):
+            if any(flags) or has_vjp_rule(eqn):
                 known.update(eqn.outvars)
                 yield eqn, flags
 
 
-def has_own_rule(eqn: core.JaxprEqn) -> bool:
+def has_vjp_rule(eqn: core.JaxprEqn) -> bool:
     """Whether a `custom_vjp` rule takes part. It need not be linear, so each cell must run it."""
     return uses(eqn, "custom_vjp_call") and any(is_inexact(v.aval) for v in eqn.invars)
 

@@ -162,8 +162,7 @@ def _reverse(loop: Loop, perturbed: Activity, consts: Leaves, tape: Any, cotange
         top = jnp.sum(places < steps, dtype="int32") - 1
         sums = lax.fori_loop(0, steps, binomial, (buffers, places, top, sums))[3]
     narrow = lambda total, x: None if total is None else total.astype(jnp.result_type(x))
-    to_state = [ct if on else None for ct, on in zip(sums[1], perturbed.state, strict=True)]
-    return list(map(narrow, sums[0], consts)), to_state
+    return list(map(narrow, sums[0], consts)), only(sums[1], perturbed.state)
 
 
 def _varying(x: Any) -> frozenset[Any]:

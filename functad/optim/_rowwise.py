@@ -23,6 +23,7 @@ from functad.sparse._lazy import ELEMENTWISE, Broadcasts, elementwise, located, 
 from functad.sparse._rows import Repeats, Rows, merge
 from functad.sparse._table import put, take
 from functad.transforms._jaxpr import evaluate, source_line, trace
+from functad.transforms._program import is_custom
 
 _ADVICE = (
     "Give the table an optimiser that acts row by row (SGD, Adagrad, Adam) through "
@@ -92,7 +93,7 @@ class _Interpreter:
             if passes and any(map(self.is_switch, inputs)):
                 self.switches[id(outs[0])] = outs[0]
             return outs
-        if name in ("custom_jvp_call", "custom_vjp_call"):
+        if is_custom(eqn):
             return evaluate(eqn.params["call_jaxpr"], inputs, self.rule)
         if name == "cond":
             branches = [evaluate(b, inputs[1:], self.rule) for b in eqn.params["branches"]]

@@ -15,7 +15,7 @@ from functad.seq._collective import Op, by_lane, collective_p
 from functad.seq._columns import zero_unless
 from functad.seq._lanes import Body, guard
 from functad.transforms._gate import gate
-from functad.transforms._jaxpr import abstract, equations, evaluate, rebind
+from functad.transforms._jaxpr import abstract, evaluate, rebind, within
 from functad.tree._leaves import is_inexact
 
 
@@ -24,18 +24,14 @@ def body_of(jaxpr: Any, is_item: Sequence[bool], column_out: Sequence[bool]) -> 
     return Body(fun, is_item, column_out, [abstract(aval) for aval in jaxpr.out_avals])
 
 
-def _within(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
-    return [inner for jaxpr in core.jaxprs_in_params(eqn.params) for inner in equations(jaxpr)]
-
-
 def _has_lists(eqn: core.JaxprEqn) -> bool:
-    return any(inner.primitive is collective_p for inner in _within(eqn))
+    return any(inner.primitive is collective_p for inner in within(eqn))
 
 
 def _rule(real: Any, eqn: core.JaxprEqn, inputs: list[Any]) -> list[Any]:
     if _scope.depth() == 0:
         return rebind(eqn, inputs)
-    rules = [e for e in (eqn, *_within(eqn)) if e.primitive is primitives.custom_vjp_call_p]
+    rules = [e for e in within(eqn) if e.primitive is primitives.custom_vjp_call_p]
     if any(map(_has_lists, rules)):
         return _custom_vjp(eqn, real, inputs)
     if eqn.primitive is primitives.cond_p and _has_lists(eqn) and _is_batched(inputs[0]):
@@ -72,7 +68,7 @@ def _custom_vjp(eqn: core.JaxprEqn, real: Any, inputs: list[Any]) -> list[Any]:
     depth = _scope.depth()
     floats = [i for i, x in enumerate(inputs) if is_inexact(x)]
     wanted = [j for j, v in enumerate(eqn.outvars) if is_inexact(v.aval)]
-    ops = [inner.params["op"] for inner in _within(eqn) if inner.primitive is collective_p]
+    ops = [inner.params["op"] for inner in within(eqn) if inner.primitive is collective_p]
     capacities = {x.shape[:1] for op in ops for x in itertools.compress(op.out, op.column_out)}
     # Any other result that is the same in all lanes is broadcast, so each has its own cotangent.
     shared = [

@@ -78,7 +78,11 @@ class _Element:
 
     def __init__(self, fn: Callable[..., Any], lists: Lists, depth: int) -> None:
         one = lambda x: abstract(x, x.shape[1:])
-        marked = lambda x: Ragged._of(list(builtins.map(abstract, flatten(x)[0])), flatten(x)[1])
+
+        def marked(x: Lists) -> Ragged:
+            leaves, treedef = flatten(x)
+            return Ragged._of([abstract(leaf) for leaf in leaves], treedef)
+
         values = map_columns(lists.values, one, marked)
 
         def body(slot: Any, values: Any) -> Any:

@@ -15,6 +15,7 @@ from functad.sparse._view import View, is_view
 from functad.transforms._jaxpr import Traced, source_line, trace
 from functad.transforms._names import warn
 from functad.transforms._partition import Partition
+from functad.transforms._program import is_custom
 from functad.tree._leaves import describe
 from functad.tree._select import Selector, select
 
@@ -119,7 +120,7 @@ def _report(name: str, eqn: core.JaxprEqn, selected: bool, indexed: bool) -> Non
         "penalise what you looked up, as in jnp.sum(table[ids] ** 2), or use the optimiser's "
         "weight decay. For a use that needs no gradient, write jax.lax.stop_gradient(table)."
     )
-    if eqn.primitive.name in ("custom_vjp_call", "custom_jvp_call"):
+    if is_custom(eqn):
         fix = (
             "Lookups cannot be followed into a custom_vjp, the closure of a custom_jvp, or an "
             "fd.loop under vmap. Look the rows up outside it, and pass those in."

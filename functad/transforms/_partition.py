@@ -5,6 +5,7 @@ from typing import Any
 
 from jax.tree_util import keystr
 
+from functad.transforms._holes import only
 from functad.transforms._names import argument_name, resolve_argnums
 from functad.tree._flatten import flatten
 from functad.tree._leaves import is_inexact
@@ -84,9 +85,7 @@ class Partition:
 
     def gradient(self, cotangents: Sequence[Any]) -> Any:
         """One value a primal, in the types of the differentiated arguments."""
-        rest = [
-            x if keep else None for x, keep in zip(self.leaves, self.treedef.layout, strict=True)
-        ]
+        rest = only(self.leaves, self.treedef.layout)
         return self.treedef.gradient(self._merge(cotangents, rest))
 
     def _merge(self, values: Sequence[Any], rest: Sequence[Any]) -> list[Any]:
