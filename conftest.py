@@ -13,6 +13,8 @@ from hypothesis import HealthCheck, settings
 import functad as fd
 
 collect_ignore_glob = [] if importlib.util.find_spec("torch") else ["functad/interop/*"]
+if not importlib.util.find_spec("jax.experimental.pallas.triton"):  # JAX 0.12.2 dropped it.
+    collect_ignore_glob.append("functad/kernels/pallas/_triton.py")
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test processes share a GPU.
 jax.config.update("jax_num_cpu_devices", 4)  # For the sharding tests.

@@ -99,11 +99,11 @@ def test_only_these_names_are_exported():
 
 
 LAYERS = [
-    {"_compat", "tree"},
+    {"tree"},
+    {"core"},
     {"transforms"},
-    {"seq", "sparse", "kernels", "loops"},
-    {"_sparse_loop"},
-    {"_grad"},
+    {"seq", "kernels", "loops"},
+    {"sparse"},
     {"optim", "tiling", "interop"},
     {"__init__"},
 ]
@@ -125,6 +125,7 @@ def test_imports_point_downward_and_use_only_public_jax():
             if module.startswith("functad."):
                 target = module.split(".")[1]
                 assert target == home or level[target] < level[home], (path, module)
+                assert target == home or "._" not in module, (path, module)
 
 
 def test_importing_loads_no_peer():

@@ -10,11 +10,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from functad.core import function_name, warn
 from functad.interop import _tensors
 from functad.interop._tensors import torch
-from functad.transforms._names import function_name, warn
-from functad.tree._flatten import Treedef, flatten, show
-from functad.tree._leaves import is_inexact
+from functad.tree import Treedef, flatten, is_inexact, show
 
 
 @dataclasses.dataclass

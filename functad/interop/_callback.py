@@ -15,7 +15,7 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from functad.interop import _tensors
 from functad.interop._tensors import torch
-from functad.tree._leaves import is_tracer
+from functad.tree import is_tracer
 
 Step = Callable[[Any, list[Any]], list[Any]]
 """`step(device, views) -> tensors`. It must be hashable, and never write to a view."""

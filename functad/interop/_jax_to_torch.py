@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from functad.core import call_naming, function_name
 from functad.interop import _tensors
 from functad.interop._tensors import torch
-from functad.transforms._linear import Linear, linearize
-from functad.transforms._names import call_naming, function_name
-from functad.tree._flatten import Treedef, flatten, show
-from functad.tree._leaves import is_inexact
+from functad.transforms import Linear, linearize
+from functad.tree import Treedef, flatten, is_inexact, show
 
 # Under this size, a compiled function takes a NumPy copy faster than DLPack makes a view.
 _SMALL_BYTES = 1 << 16

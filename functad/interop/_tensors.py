@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functad.tree._leaves import describe
+from functad.tree import describe
 
 Where = Callable[[], str]
 """Prints a leaf's path, should an error need it."""

@@ -20,14 +20,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
+from functad.core import abstract, call_naming
 from functad.interop import _autograd, _tensors
 from functad.interop._autograd import Runner, Tape
 from functad.interop._callback import call_later, call_now, is_immediate, sharded_as, vary_with
 from functad.interop._tensors import torch
-from functad.transforms._jaxpr import abstract
-from functad.transforms._names import call_naming
-from functad.tree._flatten import Treedef, flatten, show
-from functad.tree._leaves import describe, is_inexact
+from functad.tree import Treedef, describe, flatten, is_inexact, show
 
 _TAPES: dict[int, Tape] = {}
 _TICKETS = itertools.count(1)

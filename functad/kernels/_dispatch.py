@@ -11,13 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from functad.core import fill, only, warn
 from functad.kernels._call import Call
 from functad.kernels._cell import Cell, Unsupported
 from functad.kernels._halos import Cropped
 from functad.kernels._lanes import draws_by_batch
 from functad.kernels._xla import Xla
-from functad.transforms._holes import fill, only
-from functad.transforms._names import warn
 
 
 @dataclasses.dataclass(frozen=True)

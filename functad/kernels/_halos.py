@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from functad.core import abstract, evaluate
 from functad.kernels import _borders
 from functad.kernels._cell import Cell
 from functad.kernels._taps import has_vjp_rule
-from functad.transforms._jaxpr import abstract, evaluate
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,9 +9,8 @@ from collections.abc import Hashable
 
 from jax.extend import core
 
-from functad.transforms._jaxpr import derivative, equations
-from functad.transforms._program import Program, is_custom
-from functad.tree._leaves import is_inexact
+from functad.core import Program, derivative, equations, is_custom
+from functad.tree import is_inexact
 
 
 def intern(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:

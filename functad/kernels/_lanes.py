@@ -14,10 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from functad.core import cast, evaluate, fill, only, rebind, uses, wide, widen, within
 from functad.kernels._taps import Plan, has_vjp_rule
-from functad.transforms._holes import fill, only
-from functad.transforms._jaxpr import evaluate, rebind, uses, within
-from functad.tree._leaves import is_inexact
+from functad.tree import is_inexact
 
 _ARITHMETIC = (
     "abs add add_any and atan2 cos div eq erf exp exp2 expm1 ge gt integer_pow le log log1p "
@@ -35,20 +34,6 @@ class _Varying:
     """A value that differs between cells: its own axes, then the lanes."""
 
     array: Any
-
-
-def wide(dtype: Any) -> Any:
-    """The dtype that values of `dtype` are computed and summed in."""
-    half = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
-    return jnp.dtype("float32") if half else dtype
-
-
-def cast(x: Any, dtype: Any) -> Any:
-    return x if jax.typeof(x).dtype == dtype else lax.convert_element_type(x, dtype)
-
-
-def widen(x: Any) -> Any:
-    return cast(x, wide(jax.typeof(x).dtype))
 
 
 def sums_lanes(plan: Plan) -> bool:

@@ -14,9 +14,7 @@ import numpy as np
 from jax.extend import core
 from jax.sharding import AbstractMesh, NamedSharding, use_abstract_mesh
 
-from functad import _compat
-from functad.transforms._jaxpr import Traced, abstract, evaluate, rebind, trace
-from functad.transforms._program import is_custom
+from functad.core import Traced, abstract, compat, evaluate, is_custom, rebind, trace
 
 NO_MESH = AbstractMesh((), ())
 _CASTS = ("pvary", "reshard")
@@ -64,7 +62,7 @@ def _strip(x: Any, context: AbstractMesh | None) -> Any:
         return rebind(eqn.replace(params=params), inputs)
 
     with use_abstract_mesh(NO_MESH):
-        avals = map(abstract, _compat.closed(x).in_avals)
+        avals = map(abstract, compat.closed(x).in_avals)
         new = jax.make_jaxpr(lambda *xs: evaluate(x, xs, rule))(*avals)
     return new if hasattr(x, "consts") else new.jaxpr
 

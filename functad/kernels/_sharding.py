@@ -18,7 +18,8 @@ from jax import lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
-from functad.kernels import _dispatch, _lanes
+from functad.core import widen
+from functad.kernels import _dispatch
 from functad.kernels._call import Axes, Call
 from functad.kernels._cell import Unsupported
 from functad.kernels._halos import Halo
@@ -75,7 +76,7 @@ class Split:
             xs[i] = halos[a].extend(xs[i], axis)
         results = _dispatch.run(call, platform, xs, padded)
         for j, i in enumerate(call.sources):
-            g = _lanes.widen(results[j])
+            g = widen(results[j])
             if i not in call.fields:
                 g = lax.psum(g, sum(over, ()))
             for a in reversed(padded) if i in call.fields else ():

@@ -11,14 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
+from functad.core import abstract, argument_name, function_name
 from functad.kernels import _primitive
 from functad.kernels._cell import BOUNDARIES, Cell
 from functad.kernels._intern import intern
 from functad.kernels._meshless import trace_without_mesh
-from functad.transforms._jaxpr import abstract
-from functad.transforms._names import argument_name, function_name
-from functad.tree._flatten import Treedef, flatten
-from functad.tree._leaves import describe, is_inexact, is_traced
+from functad.tree import Treedef, describe, flatten, is_inexact, is_traced
 
 BACKENDS = ("auto", "pallas", "xla")
 

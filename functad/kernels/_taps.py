@@ -15,10 +15,9 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval as pe
 
-from functad import _compat
+from functad.core import abstract, compat, evaluate, rebind, uses
 from functad.kernels._cell import Cell
-from functad.transforms._jaxpr import abstract, evaluate, rebind, uses
-from functad.tree._leaves import is_inexact
+from functad.tree import is_inexact
 
 
 def _slice(x: Any, *, start_indices: Any, limit_indices: Any, strides: Any, **_: Any) -> Any:
@@ -141,5 +140,5 @@ def _simplify(jaxpr: core.ClosedJaxpr, outputs: tuple[bool, ...]) -> tuple[core.
         return seen[key][1]
 
     run = lambda *args: evaluate(jaxpr, args, rule)
-    inlined, consts = _compat.open_constants(jax.make_jaxpr(run)(*map(abstract, jaxpr.in_avals)))
+    inlined, consts = compat.open_constants(jax.make_jaxpr(run)(*map(abstract, jaxpr.in_avals)))
     return pe.dce_jaxpr(inlined.jaxpr, outputs, instantiate=True)[0], consts

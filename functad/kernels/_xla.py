@@ -21,13 +21,12 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from functad.core import cast, equations, fill, only, wide, widen
 from functad.kernels import _lanes
 from functad.kernels._cell import Cell
 from functad.kernels._runs import Runs, add_at, put, take, zero_after
 from functad.kernels._slabs import Slabs
 from functad.kernels._taps import Plan, Tap, split
-from functad.transforms._holes import fill, only
-from functad.transforms._jaxpr import equations
 
 # What one tile's values may take: on a CPU they should stay in the cache, and on an accelerator
 # each operation must be large enough to hide its launch.
@@ -59,7 +58,7 @@ class Xla:
                 if _lanes.needs_real_windows(plan):
                     taps = blocks.replace_ghosts(taps, take(numbers, at, size) >= 0)
                 pairs = zip(_lanes.run(plan.body, uniform, taps, size), avals, strict=True)
-                return [_lanes.cast(y, aval.dtype).reshape(aval.size, size) for y, aval in pairs]
+                return [cast(y, aval.dtype).reshape(aval.size, size) for y, aval in pairs]
 
             def tile(lanes: list[Any], at: Any, _: Any) -> list[Any]:
                 # Without the branch, which is always taken, XLA fuses the computation into the
@@ -88,7 +87,7 @@ class Xla:
         slabs, tiles = self._cut(cell, fields)
         n, size, numbers = cell.num_shared, tiles.length, slabs.numbers()
         given, readers = [ct for ct in cotangents if ct is not None], [*map(slabs.reader, fields)]
-        zeros = lambda zero, x: jnp.full(x.shape, zero, _lanes.wide(x.dtype))
+        zeros = lambda zero, x: jnp.full(x.shape, zero, wide(x.dtype))
 
         def slab(state: Any, start: Any, done: Any) -> Any:
             totals, filled, arrays = state
@@ -99,7 +98,7 @@ class Xla:
 
             def tile(sums: list[Any], at: Any, done: Any) -> list[Any]:
                 real = take(numbers, at, size) >= jnp.maximum(first, done)
-                cts = [_lanes.widen(take(slabs.flat(x), at, size)) for x in filled]
+                cts = [widen(take(slabs.flat(x), at, size)) for x in filled]
                 grads = self._pull_back(plan, shared, blocks, at, real, cts, wanted)
                 taps = [*zip(plan.taps, grads[n:], strict=True)]
                 return jax.tree.map(jnp.add, sums[:n], grads[:n]) + [
@@ -154,7 +153,7 @@ class Xla:
         if _lanes.needs_real_windows(plan) or (any(wanted[:n]) and _lanes.sums_lanes(plan)):
             taps = blocks.replace_ghosts(taps, real)
             cotangents = [jnp.where(real, ct, 0) for ct in cotangents]
-        inputs = [*map(_lanes.widen, shared), *taps]
+        inputs = [*map(widen, shared), *taps]
 
         def body(chosen: list[Any]) -> list[Any]:
             xs = fill(chosen, inputs)
@@ -207,7 +206,7 @@ class _Blocks:
             run = lambda start: _take_run(block, start[0], at + start[1], (tap.width, size))
             # One gather; a stack of slices would be written twice.
             x = run(starts[0]) if len(starts) == 1 else jax.vmap(run)(starts)
-            return _lanes.widen(x.reshape(*tap.shape, size))
+            return widen(x.reshape(*tap.shape, size))
 
         return [*map(read, self.taps)]
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from functad.transforms._holes import fill, only
+from functad.core import fill, only
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,14 +10,22 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import keystr
 
+from functad.core import Traced, trace
 from functad.loops._schedule import MAX_STEPS
 from functad.loops._store import Keep
 from functad.loops._sweeps import Loop, batch_max, run
-from functad.transforms._jaxpr import Traced, trace
-from functad.tree._flatten import Treedef, flatten
-from functad.tree._leaves import describe, is_traced, is_tracer
-from functad.tree._nodes import DictNode, Node, RecordNode
-from functad.tree._select import Selector, select
+from functad.tree import (
+    DictNode,
+    Node,
+    RecordNode,
+    Selector,
+    Treedef,
+    describe,
+    flatten,
+    is_traced,
+    is_tracer,
+    select,
+)
 
 S = TypeVar("S")
 _NEEDS_VALUE = (

@@ -18,11 +18,11 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
+from functad.core import only
 from functad.loops import _store
 from functad.loops._activity import Activity, activity, pull
 from functad.loops._schedule import stride
 from functad.loops._store import Keep
-from functad.transforms._holes import only
 
 Leaves = list[Any]
 

@@ -13,8 +13,7 @@ from typing import Any
 import jax
 import optax
 
-from functad.tree._flatten import Treedef
-from functad.tree._nodes import node_of
+from functad.tree import Treedef, node_of
 
 _MASKS = frozenset({"mask", "freeze_mask", "weight_decay_mask", "trust_ratio_mask"})
 _LABELS = "param_labels"

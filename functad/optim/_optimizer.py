@@ -1,8 +1,8 @@
-"""`optimizer` and `apply_updates`."""
+"""`optimizer`: an optax transformation over structs."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +11,12 @@ import optax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import keystr
 
+from functad.core import warn
+from functad.optim._apply import check_shapes
 from functad.optim._rowwise import Table, update_by_rows
 from functad.optim._view import View, is_leaves, strong, typed_as
-from functad.sparse._rows import Rows
-from functad.sparse._table import put, take
-from functad.transforms._names import warn
-from functad.tree._flatten import flatten
-from functad.tree._leaves import describe, is_inexact, is_traced, is_tracer
-
-T = TypeVar("T")
+from functad.sparse import Rows
+from functad.tree import describe, flatten, is_inexact, is_traced, is_tracer
 
 
 class _Optimizer:
@@ -141,16 +138,8 @@ def _as_weak(new: Any, old: Any) -> Any:
 def _read_params(view: View, params: Any) -> list[jax.Array]:
     values = view.read(params, "params")
     for name, x, g in zip(view.names, values, view.grads, strict=True):
-        _check_shapes(name, x, g, "gradient")
+        check_shapes(name, x, g, "gradient")
     return [strong(x) for x in values]
-
-
-def _check_shapes(name: str, x: Any, other: Any, what: str) -> None:
-    if not is_inexact(x) or jnp.shape(x) != getattr(other, "shape", ()):
-        raise ValueError(
-            f"params{name} is {describe(x)}, but its {what} is {describe(other)}. Pass the "
-            f"parameters that the {what} is for, or give this leaf None."
-        )
 
 
 def _keyword(key: str, x: Any, view: View, params: Any) -> Any:
@@ -188,25 +177,3 @@ def optimizer(tx: optax.GradientTransformation) -> optax.GradientTransformationE
         return tx  # type: ignore
     made = _Optimizer(tx)
     return optax.GradientTransformationExtraArgs(made.init, made.update)  # type: ignore
-
-
-def apply_updates(params: T, updates: Any) -> T:
-    """Add updates to parameters, which keep their dtypes. `None` leaves a part as it is.
-
-    >>> fd.apply_updates({"w": jnp.ones(2), "n": 2}, {"w": jnp.ones(2), "n": None})
-    {'w': Array([2., 2.], dtype=float32), 'n': 2}
-    """
-    leaves, treedef = flatten(params, name="params")
-    for i, update in enumerate(treedef.flatten_up_to(updates, "updates")):
-        if update is not None and not treedef.layout[i]:
-            _check_shapes(keystr(treedef.paths[i]), leaves[i], update, "update")
-            leaves[i] = typed_as(_add(leaves[i], update), leaves[i])
-    return treedef.unflatten(leaves)
-
-
-def _add(x: Any, update: Any) -> jax.Array:
-    if not isinstance(update, Rows):
-        return jnp.add(x, update)
-    if x.dtype.itemsize >= 4:
-        return put(x, update.indices, update.values, add=True)
-    return put(x, update.indices, take(x, update.indices) + update.values)

@@ -7,11 +7,9 @@ from typing import Any
 import jax
 from jax.interpreters import partial_eval as pe
 
-from functad._grad import differentiate
-from functad.transforms._jaxpr import trace
-from functad.transforms._loss import check_scalar, split_aux
-from functad.transforms._names import function_name, warn
-from functad.tree._flatten import flatten, unwrap
+from functad.core import function_name, trace, warn
+from functad.transforms import check_scalar, differentiate, split_aux
+from functad.tree import flatten, unwrap
 
 
 def checked_gradient(

@@ -19,11 +19,8 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import partial_eval as pe
 
-from functad.sparse._lazy import ELEMENTWISE, Broadcasts, elementwise, located, pruned
-from functad.sparse._rows import Repeats, Rows, merge
-from functad.sparse._table import put, take
-from functad.transforms._jaxpr import evaluate, source_line, trace
-from functad.transforms._program import is_custom
+from functad.core import ELEMENTWISE, evaluate, is_custom, source_line, trace
+from functad.sparse import Broadcasts, Repeats, Rows, elementwise, located, merge, pruned, put, take
 
 _ADVICE = (
     "Give the table an optimiser that acts row by row (SGD, Adagrad, Adam) through "

@@ -9,13 +9,13 @@ from typing import Any, Protocol
 import jax
 import optax
 
-from functad.optim._optimizer import apply_updates, optimizer
+from functad.core import call_naming, function_name
+from functad.optim._apply import apply_updates
+from functad.optim._optimizer import optimizer
 from functad.optim._reach import checked_gradient
-from functad.transforms._jit import compiler, over_structs, split_donated
-from functad.transforms._names import call_naming, function_name
-from functad.tree._flatten import Treedef, flatten, unwrap
-from functad.tree._nodes import static_field
-from functad.tree._select import Selector
+from functad.sparse import gradient_method
+from functad.transforms import compiler, over_structs, split_donated
+from functad.tree import Selector, Treedef, flatten, static_field, unwrap
 
 
 class Step(Protocol):
@@ -61,9 +61,8 @@ def train_step(
         raise TypeError(f"donate is {donate!r}. Use None (the tables), True (all) or False.")
     tx = optimizer(tx)
     by_rows = tx.update.__self__.by_rows  # type: ignore
-    gradient = checked_gradient(
-        loss, has_aux, jit, wrt=wrt, frozen=frozen, sparse=sparse, merged=False
-    )
+    method = gradient_method(sparse, merged=False)
+    gradient = checked_gradient(loss, has_aux, jit, wrt=wrt, frozen=frozen, method=method)
 
     def update(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
         updates, new_state = tx.update(grads, state, params)

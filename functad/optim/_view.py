@@ -13,8 +13,7 @@ import jax.numpy as jnp
 from jax.extend.core import primitives
 
 from functad.optim._masks import translate
-from functad.tree._flatten import Wrapped, flatten
-from functad.tree._map import is_whole
+from functad.tree import Wrapped, flatten, is_whole
 
 
 class Leaves(Wrapped):

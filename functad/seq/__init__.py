@@ -1,9 +1,19 @@
-"""List functions that give the same values on a Python list, an array and a `Ragged`."""
+"""List functions that give the same values on a Python list, an array and a `Ragged`.
 
+`__all__` is public as `fd.seq`. The other names here are public at the top of the package.
+"""
+
+from functad.seq._batches import batches as batches
 from functad.seq._map import map
+from functad.seq._match import match as match
+from functad.seq._pack import pack as pack
+from functad.seq._ragged import Ragged as Ragged
+from functad.seq._ragged import unpack as unpack
 from functad.seq._rearrange import filter, flatten, length, split_key, stack, take
 from functad.seq._reduce import max, mean, min, segment, softmax, sum
 from functad.seq._scan import scan
+from functad.seq._values import one_hot as one_hot
+from functad.seq._values import ordinal as ordinal
 
 __all__ = [
     "filter",

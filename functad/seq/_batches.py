@@ -16,7 +16,7 @@ import numpy as np
 from functad.seq._columns import is_lists
 from functad.seq._pack import columns_of, pick
 from functad.seq._ragged import Ragged, on_device, ragged
-from functad.tree._flatten import flatten
+from functad.tree import flatten
 
 _ROOM = 1.08  # Over the mean load, in the usual shape of a shuffled pass.
 

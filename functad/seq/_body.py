@@ -10,13 +10,12 @@ import numpy as np
 from jax.extend import core
 from jax.extend.core import primitives
 
+from functad.core import abstract, evaluate, gate, rebind, within
 from functad.seq import _scope
 from functad.seq._collective import Op, by_lane, collective_p
 from functad.seq._columns import zero_unless
 from functad.seq._lanes import Body, guard
-from functad.transforms._gate import gate
-from functad.transforms._jaxpr import abstract, evaluate, rebind, within
-from functad.tree._leaves import is_inexact
+from functad.tree import is_inexact
 
 
 def body_of(jaxpr: Any, is_item: Sequence[bool], column_out: Sequence[bool]) -> Body:

@@ -21,10 +21,10 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from functad.core import abstract
 from functad.seq import _scope
 from functad.seq._columns import at, zero_unless
-from functad.transforms._jaxpr import abstract
-from functad.tree._leaves import is_inexact
+from functad.tree import is_inexact
 
 Run = Callable[[int, list[Any], list[bool]], list[Any]]
 

@@ -14,9 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functad.tree._flatten import flatten
-from functad.tree._leaves import is_inexact
-from functad.tree._nodes import LAYOUT_FIELD, static_field
+from functad.tree import LAYOUT_FIELD, flatten, is_inexact, static_field
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

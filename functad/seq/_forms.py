@@ -14,9 +14,9 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
+from functad.core import Traced, abstract, fail_if, trace
 from functad.seq import _scope
 from functad.seq._body import body_of
-from functad.seq._check import fail_if
 from functad.seq._collective import Op
 from functad.seq._columns import (
     Lists,
@@ -35,11 +35,8 @@ from functad.seq._lanes import guard
 from functad.seq._pack import columns_of
 from functad.seq._ragged import Inner, Ragged, Row, contents, is_ragged, ragged
 from functad.seq._values import Opaque
-from functad.transforms._jaxpr import Traced, abstract, trace
-from functad.transforms._mesh import NeedsAutoAxes
-from functad.transforms._vmap import vmap
-from functad.tree._flatten import Treedef, flatten, unwrap
-from functad.tree._leaves import describe, is_tracer
+from functad.transforms import NeedsAutoAxes, vmap
+from functad.tree import Treedef, describe, flatten, is_tracer, unwrap
 
 Form = Lists | Row
 

@@ -6,12 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functad.seq._check import fail_if
+from functad.core import fail_if
 from functad.seq._columns import Lists, dense, lay_out
 from functad.seq._pack import canonical, columns_of, padded
 from functad.seq._ragged import Ragged, contents, on_device, on_host
-from functad.tree._flatten import flatten
-from functad.tree._leaves import describe, is_tracer
+from functad.tree import describe, flatten, is_tracer
 
 _MISFIT = "The lengths must add up to the number of values, with none negative or over `longest`."
 

@@ -13,12 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from functad.core import abstract, gate
 from functad.seq import _scope
 from functad.seq._collective import Op, by_lane, refuse_batched_columns
 from functad.seq._columns import at, where, zero_unless
-from functad.transforms._gate import gate
-from functad.transforms._jaxpr import abstract
-from functad.tree._leaves import is_inexact, is_tracer
+from functad.tree import is_inexact, is_tracer
 
 
 @dataclasses.dataclass(frozen=True)

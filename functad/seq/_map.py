@@ -10,16 +10,15 @@ import jax
 import jax.core
 import numpy as np
 
+from functad.core import abstract, fail_if, trace
 from functad.seq import _forms, _scope
 from functad.seq._body import body_of
-from functad.seq._check import fail_if
 from functad.seq._collective import Op, refuse_batched_columns
 from functad.seq._columns import Lists, at, is_lists, join, map_columns, zero_unless
 from functad.seq._lanes import Body, run_lanes
 from functad.seq._ragged import Inner, Ragged, Row, contents, is_ragged, ragged
 from functad.seq._values import lift
-from functad.transforms._jaxpr import abstract, trace
-from functad.tree._flatten import flatten, unwrap
+from functad.tree import flatten, unwrap
 
 
 def map(fn: Callable[..., Any], xs: Any, *more: Any) -> Any:

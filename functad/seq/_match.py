@@ -14,8 +14,7 @@ from functad.seq._ragged import is_ragged
 from functad.seq._rearrange import filter as seq_filter
 from functad.seq._rearrange import flatten as seq_flatten
 from functad.seq._values import Code, Tagged, Text, lift
-from functad.tree._flatten import flatten, show, unwrap
-from functad.tree._leaves import describe, is_tracer
+from functad.tree import describe, flatten, is_tracer, show, unwrap
 
 Cases = Mapping[Any, Callable[[Any], Any]]
 

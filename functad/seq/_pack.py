@@ -17,9 +17,18 @@ from functad.seq import _hints
 from functad.seq._columns import Lists, gather, is_key, lay_out, round_up
 from functad.seq._ragged import Ragged, on_device, unpack
 from functad.seq._values import Code, Tagged, Text, ordinal, positions_of
-from functad.tree._flatten import flatten, refuse_cycle
-from functad.tree._leaves import describe, holds_arrays, is_traced, is_tracer
-from functad.tree._nodes import FREE, KEPT, RecordNode, node_of
+from functad.tree import (
+    FREE,
+    KEPT,
+    RecordNode,
+    describe,
+    flatten,
+    holds_arrays,
+    is_traced,
+    is_tracer,
+    node_of,
+    refuse_cycle,
+)
 
 Where = Callable[[int], str]
 """The path of the i-th value of a column, made only for an error."""

@@ -11,10 +11,18 @@ import numpy as np
 from functad.seq import _scope
 from functad.seq._columns import Lists, gather, is_key, is_lists
 from functad.seq._values import Code, Opaque, Tagged, Text
-from functad.tree._flatten import Wrapped, flatten, show, unwrap
-from functad.tree._leaves import describe, is_inexact, is_tracer
-from functad.tree._map import Whole
-from functad.tree._nodes import LAYOUT_FIELD, static_field
+from functad.tree import (
+    LAYOUT_FIELD,
+    Whole,
+    Wrapped,
+    describe,
+    flatten,
+    is_inexact,
+    is_tracer,
+    show,
+    static_field,
+    unwrap,
+)
 
 
 class Ragged(Opaque, Wrapped):

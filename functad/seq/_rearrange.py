@@ -25,15 +25,15 @@ from functad.seq._map import map as seq_map
 from functad.seq._pack import columns_of
 from functad.seq._ragged import Ragged, Row, is_ragged, on_device, on_host, ragged
 from functad.seq._values import Code, Text
-from functad.tree import _flatten
-from functad.tree._leaves import describe, is_tracer
+from functad.tree import describe, is_tracer, unwrap
+from functad.tree import flatten as flatten_struct
 
 
 def length(xs: Any) -> Any:
     """The number of elements: an int for a list or an array, an int32 scalar for a `Ragged`."""
     _forms.check_list(xs, "seq.length")
     if _forms.is_sharded(xs):
-        return _flatten.unwrap(xs).offsets[:, -1].sum()
+        return unwrap(xs).offsets[:, -1].sum()
     return jnp.int32(_forms.length_of(_forms.form_of(xs, ""))) if is_ragged(xs) else len(xs)
 
 
@@ -159,7 +159,7 @@ def _concatenate(xss: list[Any]) -> Ragged:
     first = forms[0]
     flat = all(isinstance(f, Row) and f.depth == getattr(first, "depth", None) for f in forms)
     parts = [_forms.lists_of(f) if flat else _forms.alone(f) for f in forms]
-    columns, treedefs = zip(*(_flatten.flatten(part.values) for part in parts), strict=True)
+    columns, treedefs = zip(*(flatten_struct(part.values) for part in parts), strict=True)
     if len(set(treedefs)) > 1 or has_lists(parts[0].values):
         raise TypeError(
             "seq.flatten joins packed lists only if their elements have one structure, with no "
@@ -200,7 +200,7 @@ def stack(xs: Any) -> Any:
     rows, valid = np.arange(count), np.ones(count, bool)
     inner = lambda x: on_device(dense(gather(x, rows, valid), count))
     values = map_columns(values, lambda x: jnp.asarray(x[:count]), inner)
-    leaves, treedef = _flatten.flatten(values, lambda x: isinstance(x, Code | Text | Ragged))
+    leaves, treedef = flatten_struct(values, lambda x: isinstance(x, Code | Text | Ragged))
     plain = lambda x: (
         x.code if isinstance(x, Code) else x.decode(count) if isinstance(x, Text) else x
     )

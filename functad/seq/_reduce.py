@@ -14,9 +14,8 @@ from functad.seq._columns import Lists, at, dense, where
 from functad.seq._map import map as seq_map
 from functad.seq._ragged import Row, is_ragged, ragged
 from functad.seq._values import Opaque, lift
-from functad.tree._flatten import Treedef, flatten, show
-from functad.tree._leaves import is_traced
-from functad.tree._map import map as tree_map
+from functad.tree import Treedef, flatten, is_traced, show
+from functad.tree import map as tree_map
 
 _OF_NOTHING = {"sum": 0.0, "mean": 0.0, "max": -np.inf, "min": np.inf}
 _is_packed = lambda x: isinstance(x, Lists | Opaque)

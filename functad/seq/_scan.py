@@ -7,14 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from functad.core import trace
 from functad.seq import _forms
 from functad.seq._columns import has_lists, is_lists, join, window, zero_unless
 from functad.seq._match import select
 from functad.seq._ragged import Row, is_ragged, ragged
 from functad.seq._values import lift
-from functad.transforms._jaxpr import trace
-from functad.tree._flatten import Treedef, flatten, show, unwrap, wrap
-from functad.tree._leaves import describe
+from functad.tree import Treedef, describe, flatten, show, unwrap, wrap
 
 
 def scan(fn: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any) -> tuple[Any, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from functad.tree._leaves import is_tracer
+from functad.tree import is_tracer
 
 # Part of the key of JAX's caches, since a function traces differently at another depth.
 _depth = jax.make_user_context(0)

@@ -11,9 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from functad.seq._hints import field_hints, is_record
-from functad.tree._flatten import flatten
-from functad.tree._leaves import describe
-from functad.tree._nodes import LAYOUT_FIELD, static_field
+from functad.tree import LAYOUT_FIELD, describe, flatten, static_field
 
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or"
 _UNARY = "neg abs lt le gt ge bool int float index"

@@ -15,10 +15,9 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.extend.core import primitives
 
-from functad import _compat
+from functad.core import compat, rebind
 from functad.sparse._rewrite import Probes, Rewrite, Rule, Sites, below, within
 from functad.sparse._view import is_view
-from functad.transforms._jaxpr import rebind
 
 Eqn = core.JaxprEqn
 
@@ -26,7 +25,7 @@ Eqn = core.JaxprEqn
 def _arrays(rewrite: Rewrite, eqn: Eqn, jaxpr: Any, inputs: Sequence[Any], probes: Probes) -> Any:
     """Run a body whose outputs must be arrays."""
     outs, ids = rewrite.run(jaxpr, inputs, probes)
-    return rewrite.densify(eqn, outs, _compat.closed(jaxpr).jaxpr.outvars), ids
+    return rewrite.densify(eqn, outs, compat.closed(jaxpr).jaxpr.outvars), ids
 
 
 def _checkpoint(rewrite: Rewrite, eqn: Eqn, inputs: list[Any], probes: Probes) -> Any:
@@ -54,8 +53,8 @@ class Carry:
 
 
 def _scan(rewrite: Rewrite, eqn: Eqn, inputs: list[Any], probes: Probes) -> Any:
-    jaxpr, (fixed, carried) = eqn.params["jaxpr"], _compat.scan_counts(eqn)
-    split, body = fixed + carried, _compat.closed(jaxpr).jaxpr
+    jaxpr, (fixed, carried) = eqn.params["jaxpr"], compat.scan_counts(eqn)
+    split, body = fixed + carried, compat.closed(jaxpr).jaxpr
     ins, outs = body.invars[fixed:split], body.outvars[:carried]
     carry = Carry(rewrite, eqn, inputs[fixed:split], ins, outs)
     stacked = isinstance(probes, dict)
@@ -96,7 +95,7 @@ def _while(rewrite: Rewrite, eqn: Eqn, inputs: list[Any], probes: Probes) -> Any
     """
     first = eqn.params["cond_nconsts"]
     fixed, jaxpr = first + eqn.params["body_nconsts"], eqn.params["body_jaxpr"]
-    body = _compat.closed(jaxpr).jaxpr
+    body = compat.closed(jaxpr).jaxpr
     carry = Carry(rewrite, eqn, inputs[fixed:], body.invars[fixed - first :], body.outvars)
 
     def going(state: list[Any]) -> Any:

@@ -7,17 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from functad.core import Traced, is_custom, source_line, trace, warn
 from functad.sparse._lazy import pruned
 from functad.sparse._rewrite import Probes, Rewrite, Rule, Sites
 from functad.sparse._rows import Repeats, merge
 from functad.sparse._table import index_dtype, replicated
 from functad.sparse._view import View, is_view
-from functad.transforms._jaxpr import Traced, source_line, trace
-from functad.transforms._names import warn
-from functad.transforms._partition import Partition
-from functad.transforms._program import is_custom
-from functad.tree._leaves import describe
-from functad.tree._select import Selector, select
+from functad.transforms import Partition
+from functad.tree import Selector, describe, select
 
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,

@@ -9,15 +9,7 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import partial_eval as pe
 
-from functad.transforms._jaxpr import evaluate, rebind, source_line, trace
-
-ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
-    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
-    imag integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul name ne neg
-    nextafter not one_minus_square or pow real reduce_precision rem round rsqrt select_n sign sin
-    sinh sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
-)
+from functad.core import ELEMENTWISE, evaluate, rebind, source_line, trace
 
 
 def pruned(fun: Callable[[], Any]) -> Any:

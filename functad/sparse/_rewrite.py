@@ -15,11 +15,11 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from functad.core import evaluate, rebind
 from functad.sparse import _lookup, _view
 from functad.sparse._lazy import Broadcasts, located
 from functad.sparse._table import placed, under
 from functad.sparse._view import View, is_view
-from functad.transforms._jaxpr import evaluate, rebind
 
 Sites = dict[tuple[int, ...], Any]
 """One array a lookup. The key is its place among nested equations, then its table's number."""

@@ -11,8 +11,7 @@ import numpy as np
 from jax import lax
 
 from functad.sparse._table import index_dtype
-from functad.tree._leaves import describe, is_traced
-from functad.tree._map import Whole
+from functad.tree import Whole, describe, is_traced
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from functad.tree._leaves import is_tracer
+from functad.tree import is_tracer
 
 
 def index_dtype(count: int) -> Any:

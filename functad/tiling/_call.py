@@ -9,15 +9,21 @@ import numpy as np
 from jax.extend import core
 from jax.tree_util import keystr
 
-from functad import _compat
-from functad.kernels._cell import Cell
+from functad.core import (
+    Traced,
+    abstract,
+    argument_name,
+    compat,
+    derivative,
+    equations,
+    evaluate,
+    function_name,
+    trace,
+)
+from functad.kernels import Cell
 from functad.tiling._locality import has_own_rule
 from functad.tiling._volumes import is_volume, volume_type
-from functad.transforms._jaxpr import Traced, abstract, derivative, equations, evaluate, trace
-from functad.transforms._names import argument_name, function_name
-from functad.tree._flatten import flatten
-from functad.tree._leaves import is_tracer
-from functad.tree._nodes import node_of
+from functad.tree import flatten, is_tracer, node_of
 
 
 class Call:
@@ -139,7 +145,7 @@ def outline(jaxpr: Any, *, sizes: bool = False) -> tuple:
 
 
 def _outline(jaxpr: Any, sizes: bool) -> Iterator[Hashable]:
-    closed, numbers = _compat.closed(jaxpr), {}
+    closed, numbers = compat.closed(jaxpr), {}
 
     def atoms(atoms: Sequence[Any]) -> Iterator[Hashable]:
         for atom in atoms:

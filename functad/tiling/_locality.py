@@ -13,11 +13,9 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from functad import _compat
-from functad.kernels._primitive import mapped_stencil_p, stencil_p
-from functad.transforms._jaxpr import abstract, evaluate, rebind, source_line
-from functad.transforms._program import is_custom
-from functad.tree._leaves import is_inexact
+from functad.core import abstract, compat, evaluate, is_custom, rebind, source_line
+from functad.kernels import mapped_stencil_p, stencil_p
+from functad.tree import is_inexact
 
 
 @dataclasses.dataclass(frozen=True)
@@ -173,7 +171,7 @@ class Walker:
         return [join(inputs[0], *outs) for outs in zip(*branches, strict=True)]
 
     def _scan(self, eqn: core.JaxprEqn, inputs: list[Reach]) -> list[Reach]:
-        length, (first, count) = eqn.params["length"], _compat.scan_counts(eqn)
+        length, (first, count) = eqn.params["length"], compat.scan_counts(eqn)
         if length == self.size:
             kind = Reach(fault=_GLOBAL.format(_where(eqn))) if count else Reach(opaque=_where(eqn))
             return [join(kind, *inputs)] * len(eqn.outvars)

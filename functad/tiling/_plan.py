@@ -9,13 +9,13 @@ from typing import Any
 
 import jax
 
-from functad.loops._activity import moved
+from functad.core import abstract
+from functad.loops import moved
 from functad.tiling._call import Call
 from functad.tiling._layout import Axis, cheapest, tile_count, window_of
 from functad.tiling._probe import probe
 from functad.tiling._program import footprint, tile_program, wide
 from functad.tiling._survey import Survey, check_same_program, survey
-from functad.transforms._jaxpr import abstract
 
 DEFAULT_MEMORY = 500_000_000
 

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from functad.core import fill, only
 from functad.tiling._call import Resized
 from functad.tiling._layout import Box
-from functad.transforms._holes import fill, only
 
 
 def wide(dtype: Any) -> Any:

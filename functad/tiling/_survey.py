@@ -7,11 +7,11 @@ from typing import Any
 
 from jax.tree_util import keystr
 
-from functad.kernels._primitive import stencil_p
+from functad.core import equations
+from functad.kernels import stencil_p
 from functad.tiling._call import Call, Resized, outline
 from functad.tiling._locality import POSITION, Reach, Walker, join
-from functad.transforms._jaxpr import equations
-from functad.tree._leaves import describe, is_tracer
+from functad.tree import describe, is_tracer
 
 
 @dataclasses.dataclass(frozen=True)

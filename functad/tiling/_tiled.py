@@ -13,14 +13,13 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.tree_util import keystr
 
+from functad.core import fill, function_name, only
 from functad.tiling import _volumes
 from functad.tiling._call import Call
 from functad.tiling._plan import Options, plan
 from functad.tiling._program import wide
 from functad.tiling._stream import Pass
-from functad.transforms._holes import fill, only
-from functad.transforms._names import function_name
-from functad.tree._leaves import describe, is_inexact, is_tracer
+from functad.tree import describe, is_inexact, is_tracer
 
 
 def tiled(

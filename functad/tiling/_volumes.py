@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from functad.tiling._layout import Tile
-from functad.tree._leaves import describe, is_tracer
+from functad.tree import describe, is_tracer
 
 
 def is_volume(x: Any) -> bool:

@@ -15,11 +15,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from functad.core import function_name
 from functad.transforms._linear import linearize
-from functad.transforms._names import function_name
 from functad.transforms._pullback import all_arguments
 from functad.transforms._tangents import flat_call
-from functad.tree._leaves import describe
+from functad.tree import describe
 
 _RATIO = 3.0  # Between neighbouring steps.
 _EACH_ELEMENT = 32  # A leaf up to this size is probed one element at a time.

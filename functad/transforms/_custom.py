@@ -8,10 +8,9 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import jax
 from jax.tree_util import KeyPath, keystr
 
-from functad.transforms._names import argument_name, function_name
+from functad.core import argument_name, function_name
 from functad.transforms._tangents import Frame
-from functad.tree._flatten import Wrapped, flatten, unwrap, wrap
-from functad.tree._leaves import describe, is_traced
+from functad.tree import Wrapped, describe, flatten, is_traced, unwrap, wrap
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -12,14 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from functad.transforms._jaxpr import Traced, equations, trace
+from functad.core import Traced, equations, trace
 from functad.transforms._linear import linearize, push
 from functad.transforms._partition import Argnums, Partition
 from functad.transforms._sweep import check_chunk_size, sweep
 from functad.transforms._tangents import flat_call
-from functad.tree._flatten import unwrap
-from functad.tree._leaves import describe
-from functad.tree._select import Selector
+from functad.tree import Selector, describe, unwrap
 
 P = ParamSpec("P")
 Pass = Callable[[list[Any]], list[Any]]

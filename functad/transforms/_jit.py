@@ -10,11 +10,9 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 import jax
 import jax.numpy as jnp
 
+from functad.core import call_naming, function_name, resolve_argnums, warn
 from functad.transforms._mesh import with_auto_axes
-from functad.transforms._names import call_naming, function_name, resolve_argnums, warn
-from functad.tree._flatten import Treedef, Wrapped, flatten, unwrap, wrap
-from functad.tree._leaves import describe
-from functad.tree._nodes import Node
+from functad.tree import Node, Treedef, Wrapped, describe, flatten, unwrap, wrap
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)

@@ -10,8 +10,7 @@ from jax.tree_util import KeyPath, keystr
 from functad.transforms._linear import push
 from functad.transforms._pullback import all_arguments
 from functad.transforms._tangents import Frame, flat_call
-from functad.tree._flatten import unwrap
-from functad.tree._leaves import describe
+from functad.tree import describe, unwrap
 
 
 def jvp(

@@ -13,11 +13,8 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, partial_eval
 
-from functad import _compat
-from functad.transforms._holes import fill, only
-from functad.transforms._jaxpr import evaluate
-from functad.transforms._program import Program, lift_literals, snapshot
-from functad.tree._leaves import is_tracer
+from functad.core import Program, compat, evaluate, fill, lift_literals, only, snapshot
+from functad.tree import is_tracer
 
 
 def linearize(
@@ -25,7 +22,7 @@ def linearize(
 ) -> tuple[list[Any], "Linear", list[Any], Any]:
     """Run `fun(*primals) -> (float leaves, aux)` once: `(leaves, linear, residuals, aux)`."""
     outs, push, aux = jax.linearize(fun, *primals, has_aux=True)
-    jaxpr, residuals = _compat.open_constants(jax.make_jaxpr(push)(*primals))
+    jaxpr, residuals = compat.open_constants(jax.make_jaxpr(push)(*primals))
     residuals = [snapshot(x) for x in residuals]
     if not any(map(is_tracer, outs)):
         jaxpr, numbers = lift_literals(jaxpr)

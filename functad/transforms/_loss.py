@@ -5,9 +5,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from functad.transforms._names import function_name
-from functad.tree._flatten import Wrapped, wrap
-from functad.tree._leaves import describe, is_traced
+from functad.core import function_name
+from functad.tree import Wrapped, describe, is_traced, wrap
 
 
 def split_aux(fun: Callable[..., Any], result: Any, has_aux: bool) -> tuple[Any, Wrapped]:

@@ -13,8 +13,7 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
-from functad.tree._flatten import flatten
-from functad.tree._leaves import is_tracer
+from functad.tree import flatten, is_tracer
 
 
 class NeedsAutoAxes(TypeError):

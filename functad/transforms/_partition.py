@@ -5,11 +5,8 @@ from typing import Any
 
 from jax.tree_util import keystr
 
-from functad.transforms._holes import only
-from functad.transforms._names import argument_name, resolve_argnums
-from functad.tree._flatten import flatten
-from functad.tree._leaves import is_inexact
-from functad.tree._select import Selector, select
+from functad.core import argument_name, only, resolve_argnums
+from functad.tree import Selector, flatten, is_inexact, select
 
 Argnums = int | Sequence[int]
 

@@ -9,14 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
+from functad.core import snapshot
 from functad.transforms._linear import Linear, linearize
 from functad.transforms._loss import check_scalar
 from functad.transforms._partition import Partition
-from functad.transforms._program import snapshot
 from functad.transforms._sweep import check_chunk_size, sweep
 from functad.transforms._tangents import Frame, flat_call
-from functad.tree._flatten import flatten, unwrap
-from functad.tree._leaves import describe
+from functad.tree import describe, flatten, unwrap
 
 
 @jax.tree_util.register_pytree_node_class

@@ -15,10 +15,8 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import ad
 
-from functad import _compat
-from functad.transforms._jaxpr import evaluate
-from functad.transforms._program import Program, lift_literals
-from functad.tree._leaves import is_tracer
+from functad.core import Program, compat, evaluate, lift_literals
+from functad.tree import is_tracer
 
 # What one chunk's intermediates may take. A CPU is fastest while they stay in its cache, and an
 # accelerator needs wide chunks to fill it.
@@ -41,7 +39,7 @@ def sweep(
     row: Callable[[Any], list[Any]], count: int, chunk_size: int | None, *, axis: int = 0
 ) -> list[Any]:
     """`row(i)` for `i` in `range(count)`, each of its arrays stacked on `axis` (0 or -1)."""
-    jaxpr, inputs = _compat.open_constants(jax.make_jaxpr(row)(jnp.int32(0)))
+    jaxpr, inputs = compat.open_constants(jax.make_jaxpr(row)(jnp.int32(0)))
     if count == 0:
         return _empty(jaxpr, 0, axis)
     limit = _default_chunk(jaxpr, inputs) if chunk_size is None else int(chunk_size)
@@ -84,7 +82,7 @@ def _default_chunk(jaxpr: Any, inputs: Sequence[Any]) -> int:
 
 def _peak_bytes(jaxpr: Any, varies: Sequence[bool]) -> int:
     """The most that the values which differ between rows take at once, ignoring fusion."""
-    jaxpr = _compat.closed(jaxpr).jaxpr
+    jaxpr = compat.closed(jaxpr).jaxpr
     variables = lambda atoms: [v for v in atoms if isinstance(v, core.Var)]
     last_use = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in variables(eqn.invars)}
     last_use |= dict.fromkeys(variables(jaxpr.outvars), len(jaxpr.eqns))

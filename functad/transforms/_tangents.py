@@ -11,8 +11,17 @@ from jax.interpreters import ad
 
 from functad.transforms._loss import split_aux
 from functad.transforms._partition import Partition
-from functad.tree._flatten import Naming, Treedef, Wrapped, flatten, show
-from functad.tree._leaves import describe, is_inexact, is_traced, is_tracer
+from functad.tree import (
+    Naming,
+    Treedef,
+    Wrapped,
+    describe,
+    flatten,
+    is_inexact,
+    is_traced,
+    is_tracer,
+    show,
+)
 
 _REBUILD = (
     "A Ragged must have the lists, capacity and fields of the one that it is for: make it from "

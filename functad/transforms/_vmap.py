@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from functad.transforms._names import argument_name
-from functad.tree._flatten import Treedef, flatten, show
-from functad.tree._leaves import describe
+from functad.core import argument_name
+from functad.tree import Treedef, describe, flatten, show
 
 R = TypeVar("R")
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import functad as fd
+from functad.core import equations, evaluate
 from functad.kernels._primitive import stencil_p, stencil_vjp_p
-from functad.transforms._jaxpr import equations, evaluate
 from tests.kernels.reference import assert_close, check, normal, plain, value_and_gradients
 
 both_backends = pytest.mark.parametrize("backend", ["xla", "pallas"])

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from jax import lax
 
 import functad as fd
+from functad.core import equations, evaluate
 from functad.loops._schedule import MAX_STEPS, stride
 from functad.loops._sweeps import find
-from functad.transforms._jaxpr import equations, evaluate
 
 MODES = pytest.mark.parametrize("checkpoints", [None, 2])
 

@@ -10,7 +10,7 @@ import pytest
 
 import functad as fd
 from functad import seq
-from functad.transforms._jaxpr import equations
+from functad.core import equations
 from tests.seq import test_programs
 from tests.seq.reference import LOOPS, Circle, Kind, Path, molecules, ours
 

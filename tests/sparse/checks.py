@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 import functad as fd
-from functad.transforms._jaxpr import equations
+from functad.core import equations
 
 N = 37  # No other length in these tests is a multiple of it.
 

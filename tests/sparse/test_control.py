@@ -5,7 +5,7 @@ import pytest
 from jax import lax
 
 import functad as fd
-from functad.transforms._gate import gate
+from functad.core import gate
 from tests.sparse.checks import N, assert_rows, check, table, touched
 
 IDS = np.array([7, 1, 7, 4], "i4")

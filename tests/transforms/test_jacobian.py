@@ -7,7 +7,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
 
 import functad as fd
-from functad.transforms._jaxpr import equations
+from functad.core import equations
 from tests.transforms.test_pullback import OPERATIONS, Box, random_program
 
 BOTH = pytest.mark.parametrize("jacobian", [fd.jacrev, fd.jacfwd])

@@ -11,8 +11,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from functad.core import source_line
 from functad.kernels._cell import Unsupported
-from functad.transforms._jaxpr import source_line
 
 BOOL, INT = np.dtype(bool), np.dtype(np.int32)
 COMPARISONS = ("eq", "lt", "le")

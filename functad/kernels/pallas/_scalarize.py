@@ -14,12 +14,11 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from functad import _compat
+from functad.core import abstract, compat, evaluate
 from functad.kernels._cell import Cell, Unsupported
 from functad.kernels.pallas import _elementwise, _indexing
 from functad.kernels.pallas._elementwise import add, equal, is_nan, less, maximum, minimum, multiply
 from functad.kernels.pallas._graph import BOOL, MAX_NODES, Graph, Node, array, lacking, too_large
-from functad.transforms._jaxpr import abstract, evaluate
 
 _MAX_TRIPS = 2_000
 _DTYPES = {"bool", "float16", "bfloat16", "float32", "float64"} | {
@@ -99,7 +98,7 @@ def _run(graph: Graph, jaxpr: Any, args: Sequence[np.ndarray]) -> list[np.ndarra
         return [np.asarray(x, object).reshape(var.aval.shape) for x, var in outs]
 
     results = evaluate(jaxpr, args, rule)
-    return [lift(x, a) for x, a in zip(results, _compat.closed(jaxpr).out_avals, strict=True)]
+    return [lift(x, a) for x, a in zip(results, compat.closed(jaxpr).out_avals, strict=True)]
 
 
 def _map(fun: Callable[..., Node], *xs: np.ndarray) -> np.ndarray:
@@ -249,7 +248,7 @@ def _empty(graph: Graph, eqn: Any) -> np.ndarray:
 
 
 def _scan(graph: Graph, eqn: Any, *args: np.ndarray) -> list[Any]:
-    num_consts, num_carry = _compat.scan_counts(eqn)
+    num_consts, num_carry = compat.scan_counts(eqn)
     length, split = eqn.params["length"], num_consts + num_carry
     if length > _MAX_TRIPS:
         raise too_large(f"a loop of {length:,} steps unrolled")

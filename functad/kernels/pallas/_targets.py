@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from functad._compat import MOSAIC_FROM
+from functad.core import compat
 from functad.kernels.pallas._body import Target
 
 _OLDEST = (8, 0)  # Triton refuses older GPUs, and JAX does not test Mosaic GPU on them.
@@ -47,7 +47,7 @@ def choose_target(device: Any = None) -> Target | None:
     if capability < _OLDEST:
         return None
     # Both are imported only now: they take a second, and Triton is to leave JAX.
-    if capability >= MOSAIC_FROM and importlib.util.find_spec("absl"):
+    if capability >= compat.MOSAIC_FROM and importlib.util.find_spec("absl"):
         from functad.kernels.pallas._mosaic import Mosaic
 
         return Mosaic()

@@ -6,9 +6,10 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 
-from functad import _compat
+from functad.core import compat
 from functad.kernels import pallas
 from functad.kernels._cell import Cell
 
@@ -45,7 +46,7 @@ class Case:
     def cell(self, shared, fields):
         window, ndim = tuple(2 * r + 1 for r in self.radius), len(self.radius)
         windows = [jax.ShapeDtypeStruct(window + x.shape[ndim:], x.dtype) for x in fields]
-        jaxpr, constants = _compat.open_constants(jax.make_jaxpr(self.fun)(*shared, *windows))
+        jaxpr, constants = compat.open_constants(jax.make_jaxpr(self.fun)(*shared, *windows))
         shared[:0] = map(np.asarray, constants)
         return Cell(jaxpr, len(shared), self.radius, self.boundary)
 
@@ -218,3 +219,9 @@ CASES = {
     "bfloat16": SMALL_NETWORK.but(dtype=jnp.bfloat16),
     "float16": PRODUCT.but(dtype=np.float16),
 }
+
+
+def triton():
+    """The module of the Triton launcher. JAX has no Triton from 0.12.2 on."""
+    pytest.importorskip("jax.experimental.pallas.triton")
+    return pytest.importorskip("functad.kernels.pallas._triton")

@@ -5,18 +5,17 @@ import pytest
 
 from functad.kernels import pallas
 from functad.kernels.pallas._mosaic import Mosaic
-from functad.kernels.pallas._triton import Triton
-from tests.kernels.pallas.cases import CASES, DIFFUSION, NETWORK, SMALL_NETWORK, check
+from tests.kernels.pallas.cases import CASES, DIFFUSION, NETWORK, SMALL_NETWORK, check, triton
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:The Pallas Triton backend")]
 
 
-@pytest.fixture(params=[Mosaic, Triton])
+@pytest.fixture(params=["mosaic", "triton"])
 def launcher(request):
     chosen = pallas.choose_target()
-    if chosen is None or (request.param is Mosaic and not isinstance(chosen, Mosaic)):
+    if chosen is None or (request.param == "mosaic" and not isinstance(chosen, Mosaic)):
         pytest.skip("this launcher does not support the device")
-    return request.param
+    return Mosaic if request.param == "mosaic" else triton().Triton
 
 
 @pytest.mark.parametrize("boundary", ["edge", "zero"])
@@ -41,6 +40,6 @@ def test_boundaries_with_tiles(launcher, case, boundary):
 
 @pytest.mark.parametrize("name", ["diffusion", "small network", "steps", "library"])
 def test_float64(launcher, name, x64):
-    if launcher is Triton and name == "library":
+    if launcher is not Mosaic and name == "library":
         pytest.skip("Triton has no erf in float64")
     check(CASES[name].but(dtype=np.float64), launcher())

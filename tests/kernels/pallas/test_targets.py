@@ -9,14 +9,12 @@ import numpy as np
 import pytest
 from jax import lax
 
-from functad import _compat
+from functad.core import compat, equations
 from functad.kernels import pallas
 from functad.kernels._cell import Unsupported
-from functad.kernels.pallas import _targets, _triton
+from functad.kernels.pallas import _targets
 from functad.kernels.pallas._mosaic import Mosaic
-from functad.kernels.pallas._triton import Triton
-from functad.transforms._jaxpr import equations
-from tests.kernels.pallas.cases import CASES, NETWORK, PRODUCT, Case, both_passes
+from tests.kernels.pallas.cases import CASES, NETWORK, PRODUCT, Case, both_passes, triton
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend")
 
@@ -26,9 +24,10 @@ def pretend(name):
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
 
 
-@pytest.mark.parametrize("launcher", [Mosaic, Triton])
+@pytest.mark.parametrize("launcher", ["mosaic", "triton"])
 @pytest.mark.parametrize("name", ["diffusion", "library", "integers", "steps", "bfloat16"])
 def test_kernels_lower_for_cuda(launcher, name):
+    launcher = Mosaic if launcher == "mosaic" else triton().Triton
     if launcher is Mosaic and jax.default_backend() == "gpu" and pallas.choose_target() != Mosaic():
         pytest.skip("Mosaic GPU does not support this machine's GPU")
     run, args, _ = both_passes(CASES[name], launcher())
@@ -43,18 +42,19 @@ def test_kernels_lower_for_cuda(launcher, name):
     [
         ("7.5", (8, 0), None),
         ("8.0", (8, 0), Mosaic()),
-        ("8.9", (9, 0), Triton()),
+        ("8.9", (9, 0), "triton"),
         ("9.0", (9, 0), Mosaic()),
         ("gfx942", (8, 0), None),
     ],
 )
 def test_a_device_gets_a_launcher_that_supports_it(monkeypatch, capability, mosaic_from, expected):
-    monkeypatch.setattr(_targets, "MOSAIC_FROM", mosaic_from)
+    expected = triton().Triton() if expected == "triton" else expected
+    monkeypatch.setattr(_targets.compat, "MOSAIC_FROM", mosaic_from)
     assert pallas.choose_target(types.SimpleNamespace(compute_capability=capability)) == expected
 
 
 def test_an_abstract_device_goes_by_its_name():
-    older = Mosaic() if _compat.MOSAIC_FROM <= (8, 0) else Triton()
+    older = Mosaic() if compat.MOSAIC_FROM <= (8, 0) else triton().Triton()
     for name, expected in {"Tesla T4": None, "NVIDIA A100-SXM4-40GB": older}.items():
         with pretend(name):
             assert pallas.choose_target() == expected
@@ -103,7 +103,7 @@ def test_arrays_beyond_32_bit_offsets_are_refused(grid, channels):
 
 def test_the_error_functions_that_triton_lacks(x64):
     x = np.linspace(-5, 5, 401, dtype=np.float32)
-    for ours, exact in ((_triton.erf, math.erf), (_triton.erfc, math.erfc)):
+    for ours, exact in ((triton().erf, math.erf), (triton().erfc, math.erfc)):
         np.testing.assert_allclose(jax.jit(ours)(x), list(map(exact, x)), rtol=3e-6)
     with pytest.raises(Unsupported, match="`erf` in float64"):
-        pallas.check(Case(lax.erf, dtype=np.float64).build()[0], Triton())
+        pallas.check(Case(lax.erf, dtype=np.float64).build()[0], triton().Triton())

@@ -1,19 +1,19 @@
-"""`grad` and `value_and_grad`: above `transforms` and `sparse`, since they need both."""
+"""`grad` and `value_and_grad`: the gradient of `transforms`, with the option `sparse=`."""
 
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
-import jax
-
-from functad._sparse_loop import loop_rule
 from functad.sparse._control import RULES
 from functad.sparse._gradient import sparse_value_and_grad
-from functad.transforms._loss import check_scalar, split_aux
-from functad.transforms._mesh import with_auto_axes
-from functad.transforms._partition import Argnums, Partition
-from functad.tree._flatten import unwrap
-from functad.tree._select import Selector
+from functad.sparse._loop import loop_rule
+from functad.transforms import (
+    Argnums,
+    Method,
+    dense_gradient,
+    differentiate,
+)
+from functad.tree import Selector
 
 P = ParamSpec("P")
 
@@ -35,37 +35,15 @@ def value_and_grad(
     >>> float(value), float(gradient)
     (9.0, 6.0)
     """
-    return differentiate(f, argnums, has_aux, wrt=wrt, frozen=frozen, sparse=sparse)
+    method = gradient_method(sparse)
+    return differentiate(f, argnums, has_aux, wrt=wrt, frozen=frozen, method=method)
 
 
-def differentiate(
-    f: Callable[P, Any],
-    argnums: Argnums = 0,
-    has_aux: bool = False,
-    *,
-    wrt: Selector | None,
-    frozen: Selector | None,
-    sparse: bool | Selector,
-    merged: bool = True,
-) -> Callable[P, tuple[Any, Any]]:
-    """`value_and_grad`. Unless `merged`, a table gets `Repeats` in place of `Rows`."""
-
-    @with_auto_axes
-    @functools.wraps(f, updated=())
-    def wrapped(*args: P.args, **kwargs: P.kwargs) -> tuple[Any, Any]:
-        part = Partition(f, args, argnums, wrt=wrt, frozen=frozen)
-
-        def loss(primals: list[Any]) -> tuple[Any, Any]:
-            value, aux = split_aux(f, f(*part.arguments(primals), **kwargs), has_aux)  # type: ignore
-            return check_scalar(f, value), aux
-
-        if sparse is False or sparse is None:
-            (value, aux), cotangents = jax.value_and_grad(loss, has_aux=True)(part.primals)
-        else:
-            (value, aux), cotangents = sparse_value_and_grad(loss, part, sparse, _RULES, merged)
-        return (value, unwrap(aux)) if has_aux else value, part.gradient(cotangents)
-
-    return wrapped
+def gradient_method(sparse: bool | Selector, *, merged: bool = True) -> Method:
+    """How to differentiate for this `sparse=`. Unless `merged`, a table gets `Repeats`."""
+    if sparse is False or sparse is None:
+        return dense_gradient
+    return functools.partial(sparse_value_and_grad, sparse=sparse, rules=_RULES, merged=merged)
 
 
 def grad(

@@ -8,9 +8,8 @@ import jax
 import jax.core
 from jax.extend import core, source_info_util
 
-from functad import _compat
-from functad.tree._flatten import Treedef, flatten
-from functad.tree._leaves import is_inexact
+from functad.core import _compat as compat
+from functad.tree import Treedef, flatten, is_inexact
 
 Rule = Callable[[core.JaxprEqn, list[Any]], Sequence[Any]]
 
@@ -26,7 +25,7 @@ def evaluate(jaxpr: Any, args: Sequence[Any], rule: Rule = rebind) -> list[Any]:
 
     Values may be anything that the rule understands; constants and literals arrive as they are.
     """
-    closed = _compat.closed(jaxpr)
+    closed = compat.closed(jaxpr)
     env = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
     env.update(zip(closed.jaxpr.invars, args, strict=True))
     read = lambda atom: atom.val if isinstance(atom, core.Literal) else env[atom]
@@ -85,7 +84,7 @@ def trace(fun: Callable[..., Any], *args: Any) -> Traced:
         outs.append(out)
         return results
 
-    jaxpr, closure = _compat.open_constants(jax.make_jaxpr(flat)(*leaves))
+    jaxpr, closure = compat.open_constants(jax.make_jaxpr(flat)(*leaves))
     return Traced(jaxpr, closure, outs[0])
 
 

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from functad import _compat
-from functad.tree._leaves import is_tracer
+from functad.core import _compat as compat
+from functad.tree import is_tracer
 
 _SMALL = 1024  # Device arrays up to this size are read, to be compared by value.
 
@@ -54,7 +54,7 @@ def is_custom(eqn: core.JaxprEqn) -> bool:
 
 
 def _jaxpr_key(jaxpr: Any, rules: bool) -> Hashable:
-    closed = _compat.closed(jaxpr)
+    closed = compat.closed(jaxpr)
     numbers: dict[core.Var, int] = {}
 
     def define(variables: Any) -> tuple:
@@ -117,7 +117,7 @@ def lift_literals(jaxpr: core.ClosedJaxpr) -> tuple[core.ClosedJaxpr, list[Any]]
 
     eqns = [eqn.replace(invars=[lift(atom) for atom in eqn.invars]) for eqn in old.eqns]
     new = core.Jaxpr([], [*inputs, *old.invars], old.outvars, eqns, old.effects, old.debug_info)
-    return _compat.closed(new), values
+    return compat.closed(new), values
 
 
 def snapshot(x: Any) -> Any:

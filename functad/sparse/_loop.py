@@ -8,12 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from functad.loops._store import Keep
-from functad.loops._sweeps import find, run
+from functad.core import only
+from functad.loops import Keep, find, run
 from functad.sparse._control import Carry, untouched
 from functad.sparse._rewrite import Probes, Rewrite, Sites
 from functad.sparse._view import is_view
-from functad.transforms._holes import only
 
 
 def loop_rule(rewrite: Rewrite, eqn: core.JaxprEqn, inputs: list[Any], probes: Probes) -> Any:

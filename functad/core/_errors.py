@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functad.tree._leaves import is_tracer
+from functad.tree import is_tracer
 
 
 def fail_if(bad: Any, message: str) -> Any:

@@ -1,0 +1,55 @@
+"""What the other folders share: walking and comparing jaxprs, masking, and run-time errors."""
+
+from functad.core import _compat as compat
+from functad.core._derivatives import pull_back
+from functad.core._dtypes import cast, wide, widen
+from functad.core._errors import fail_if
+from functad.core._gate import gate
+from functad.core._holes import fill, only
+from functad.core._jaxpr import (
+    Traced,
+    abstract,
+    derivative,
+    equations,
+    evaluate,
+    rebind,
+    source_line,
+    trace,
+    uses,
+    within,
+)
+from functad.core._names import argument_name, call_naming, function_name, resolve_argnums, warn
+from functad.core._primitives import ELEMENTWISE
+from functad.core._program import Program, is_custom, lift_literals, snapshot
+
+__all__ = [
+    "ELEMENTWISE",
+    "Program",
+    "Traced",
+    "abstract",
+    "argument_name",
+    "call_naming",
+    "cast",
+    "compat",
+    "derivative",
+    "equations",
+    "evaluate",
+    "fail_if",
+    "fill",
+    "function_name",
+    "gate",
+    "is_custom",
+    "lift_literals",
+    "only",
+    "pull_back",
+    "rebind",
+    "resolve_argnums",
+    "snapshot",
+    "source_line",
+    "trace",
+    "uses",
+    "warn",
+    "wide",
+    "widen",
+    "within",
+]
