@@ -10,6 +10,7 @@ from functad.tree._flatten import flatten as flatten
 from functad.tree._flatten import refuse_cycle as refuse_cycle
 from functad.tree._flatten import show as show
 from functad.tree._flatten import unwrap, wrap
+from functad.tree._leaves import PyTree as PyTree
 from functad.tree._leaves import describe as describe
 from functad.tree._leaves import holds_arrays as holds_arrays
 from functad.tree._leaves import is_inexact as is_inexact

@@ -12,6 +12,9 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
+PyTree = Any
+"""Any struct: a JAX pytree, a plain dataclass or a namespace, nested at will."""
+
 _TRACED = (jax.Array, jax.core.Tracer, jax.ShapeDtypeStruct, np.number, np.bool_, float, complex)
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, enum.Enum)
 
