@@ -1,89 +1,245 @@
-"""Let optax's masks and labels be structs, or functions of the parameter struct.
+"""Let JAX's tree functions see into structs while optax runs, so that masks may be structs.
 
-Optax keeps a mask in a closure and walks it with `jax.tree`, to which a plain dataclass is one
-true leaf: everything would be masked in, silently. It offers no hook, so `translate` makes a copy
-of the transformation in which those closure variables hold pytrees. The original is not changed.
+Optax walks a mask with `jax.tree.map`, to which a plain dataclass is a single leaf, and a true one:
+everything would be masked in, silently. A mask may be made at any time and kept anywhere, so the
+only place where it is sure to pass is JAX's tree functions. Registering the user's class would
+serve, but cannot be undone, and would change the meaning of the user's other code.
+
+So while `init` or `update` runs, the public functions of `jax.tree` and `jax.tree_util` are
+diverted (see `_divert.py`). Each first converts its arguments to true pytrees that line up with the
+`View` of the parameters, and then does its usual work. Calls from other threads, and from inside
+JAX or functad, pass straight through, so JAX's transforms and caches never meet the change.
+
+Here a *mask* is any struct that describes the parameters and holds no float arrays: Booleans,
+labels, or Muon's dimension numbers.
 """
 
-import copy
-import types
-from collections.abc import Callable
+import builtins
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import optax
+from jax.tree_util import KeyPath, keystr
 
-from functad.tree import Treedef, node_of
+import functad.tree
+from functad.optim._divert import Diversion, diverted
+from functad.optim._stand_ins import Container, Key, Untrained
+from functad.optim._state import to_struct
+from functad.optim._view import Kind, View, without_wrapper
+from functad.tree import PyTree, Wrapped, describe, flatten, is_inexact, is_traced
 
-_MASKS = frozenset({"mask", "freeze_mask", "weight_decay_mask", "trust_ratio_mask"})
-_LABELS = "param_labels"
+_view: contextvars.ContextVar[View | None] = contextvars.ContextVar("view", default=None)
 
 
-def translate(tx: Any, params: Any, treedef: Treedef, build: Callable[[list], Any]) -> Any:
-    """`tx` with each mask replaced by `build` of its entries for the leaves of `treedef`."""
-    above: set[int] = set()
+@contextlib.contextmanager
+def seeing_structs(view: View | None) -> Iterator[None]:
+    """Inside the block, JAX's tree functions see structs as `view` does. `None` suspends that."""
+    diversions = [*_TREE_FUNCTIONS, _UNWRAP]
+    if view and view.root and any("__call__" in vars(c) for c in view.root.node.cls.__mro__):
+        diversions.append(_CALLABLE)
+    token = _view.set(view)
+    try:
+        with diverted(diversions):
+            yield
+    finally:
+        _view.reset(token)
 
-    def entries(name: str, spec: Any) -> Any:
-        if spec is None or (isinstance(spec, types.FunctionType) and _from_optax(spec)):
-            return visit(spec)
-        if callable(spec) and (node_of(spec) is None or isinstance(spec, jax.tree_util.Partial)):
-            spec = spec(params)
-        found = treedef.flatten_up_to(spec, f"optax's {name}", lambda x: node_of(x) is None)
-        return build(found if name == _LABELS else [bool(x) for x in found])
 
-    def named(name: Any, x: Any) -> Any:
-        return entries(name, x) if name in _MASKS or name == _LABELS else visit(x)
+def is_seeing_structs() -> bool:
+    return _view.get() is not None
 
-    def function(f: types.FunctionType) -> Any:
-        cells = list(f.__closure__ or ())
-        for i, name in enumerate(f.__code__.co_freevars):
-            try:
-                old = cells[i].cell_contents
-            except ValueError:  # Not assigned yet.
-                continue
-            if name == "other_hps" and _from_optax(f):  # The arguments under inject_hyperparams.
-                new = {key: named(key, value) for key, value in old.items()}
-            else:
-                new = named(name, old) if _from_optax(f) else visit(old)
-            if new is not old:
-                cells[i] = types.CellType(new)
-        if _same(cells, f.__closure__ or ()):
-            return f
-        new = types.FunctionType(f.__code__, f.__globals__, None, f.__defaults__, tuple(cells))
-        new.__kwdefaults__ = f.__kwdefaults__
-        return new
 
-    def parts(x: Any) -> Any:
-        if isinstance(x, types.FunctionType):
-            return function(x)
-        if isinstance(x, types.MethodType):
-            owner = visit(x.__self__)
-            return x if owner is x.__self__ else types.MethodType(x.__func__, owner)
-        if isinstance(x, optax.MultiSteps):
-            new = copy.copy(x)
-            vars(new).update(visit(vars(x)))
-            return new
-        if type(x) in (tuple, list, dict) or isinstance(x, optax.GradientTransformation):
-            node: Any = node_of(x)
-            children, aux = node.split(x)
-            new = [visit(child) for child in children]
-            return x if _same(new, children) else node.build(aux, new)
+def as_pytrees(view: View, trees: Sequence[PyTree], stops_early: bool = False) -> list[PyTree]:
+    """The structs as true pytrees that line up with each other.
+
+    `stops_early` says that the caller has an `is_leaf`, and may take a container for a leaf.
+    """
+    if _are_ready(trees):
+        return list(trees)  # As in nearly all of optax's calls.
+    is_mask = [not _has_float_arrays(tree) for tree in trees]
+    converted = [_convert(view, x, mask) for x, mask in zip(trees, is_mask, strict=True)]
+    return _line_up(view, converted, is_mask, stops_early) if len(trees) > 1 else converted
+
+
+def _are_ready(trees: Sequence[PyTree]) -> bool:
+    """Whether these are already pytrees of arrays, all with one structure."""
+    try:
+        flat = [jax.tree.flatten(tree) for tree in trees]
+    except ValueError:  # A dict has keys that JAX cannot sort.
+        return False
+    first = flat[0][1]
+    return all(structure == first and all(map(is_traced, leaves)) for leaves, structure in flat)
+
+
+def _has_float_arrays(tree: PyTree) -> bool:
+    return any(hasattr(x, "dtype") and is_inexact(x) for x in flatten(tree)[0])
+
+
+def _convert(view: View, x: PyTree, is_mask: bool) -> PyTree:
+    """`x` with stand-ins for its plain structs. A mask also loses what describes no parameter."""
+    x = without_wrapper(x)
+    parts = Container.of(x)
+    if parts is None:
         return x
-
-    def visit(x: Any) -> Any:
-        if id(x) in above:
+    kind = view.kinds.get(parts.signature)
+    visible = parts.visible
+    if visible is None and kind:
+        visible = kind.example.visible
+    elif visible is None and parts.is_record and not jax.tree_util.is_tree_node(type(x)):
+        # Other dataclasses stay leaves, as Adafactor's record of each leaf's results must.
+        if not is_mask or callable(x) or not _resembles_mask(view, parts):
             return x
-        above.add(id(x))
-        new = parts(x)
-        above.remove(id(x))
-        return new
+        # As a leaf it would count as True. As a pytree it will not match, and JAX will say so.
+        visible = tuple(key for key in parts.entries if key not in parts.static_fields)
 
-    return visit(tx)
+    entries = dict(parts.entries)
+    for key, child in parts.entries.items():
+        if visible is None or key in visible:
+            if is_mask and kind:
+                child = _unless_untrained(kind, key, child)
+            entries[key] = _convert(view, child, is_mask)
+    if visible == parts.visible and _same(entries, parts.entries):
+        return x  # Equinox's `tree_at` finds nodes by their identity.
+    return parts.build(entries, visible)
 
 
-def _from_optax(f: types.FunctionType) -> bool:
-    return f.__globals__.get("__name__", "").startswith("optax.")
+def _resembles_mask(view: View, record: Container) -> bool:
+    """Whether a record of another class or form than the parameters' seems meant for their mask."""
+    names = {keystr((key,), simple=True) for _, keys in view.kinds for key in keys}
+    shares_a_name = any(keystr((key,), simple=True) in names for key in record.entries)
+    return shares_a_name or all(type(x) is bool for x in record.entries.values())
 
 
-def _same(xs: Any, ys: Any) -> bool:
-    return all(x is y for x, y in zip(xs, ys, strict=True))
+def _unless_untrained(kind: Kind, key: Key, child: PyTree) -> PyTree:
+    """A mask's entry, unless nothing is trained there.
+
+    Labels made as `Layer("a", "b")`, or by `fd.tree.map`, still hold the layer's name or its
+    activation function. Optax would take those for labels.
+    """
+    if isinstance(child, Untrained):
+        return child
+    for static_key, static in kind.statics:
+        if static_key == key and static.functad_value is child:
+            return static
+    # A list or a tuple that is as long as one in the parameters may have nothing to do with them.
+    if key in kind.trained or kind.example.node.cls in (list, tuple):
+        return child
+    return kind.example.entries[key]
+
+
+def _line_up(
+    view: View, trees: list[PyTree], is_mask: list[bool], stops_early: bool
+) -> list[PyTree]:
+    """Give the trees the same untrained places, and the same stand-in classes."""
+    # A tree of arrays came from the view, so its form wins. Among masks the last wins, since optax
+    # passes the user's mask first.
+    preference = sorted(reversed(range(len(trees))), key=is_mask.__getitem__)
+
+    def walk(nodes: list[PyTree], path: KeyPath) -> list[PyTree]:
+        for i in preference:
+            if isinstance(nodes[i], Untrained):
+                return [nodes[i]] * len(nodes)
+        first = Container.of(nodes[0])
+        if first is None:  # A leaf of the first tree stands for whatever the others have there.
+            return nodes
+        parts = [first]
+        for node in nodes[1:]:
+            other = Container.of(node)
+            is_removed = isinstance(node, optax.MaskedNode) and first.signature in view.kinds
+            if is_removed and not stops_early:
+                # An outer mask has removed this part, which an inner one describes leaf by leaf.
+                spread = {key: node if first.shows(key) else x for key, x in first.entries.items()}
+                other = dataclasses.replace(first, entries=spread)
+            if other is None or other.signature != first.signature:
+                if is_mask[0] and not stops_early and not isinstance(nodes[0], optax.MaskedNode):
+                    raise ValueError(
+                        f"optax's mask{keystr(path)} is {describe(nodes[0])}, but the parameters "
+                        f"have {describe(node)} there. Build masks and labels as the parameters "
+                        "are built; one value may stand for everything below it."
+                    )
+                return nodes  # Unless `is_leaf` stops here, JAX will report the mismatch.
+            parts.append(other)
+
+        model = parts[preference[0]]
+        entries = [dict(model.entries) for _ in nodes]
+        for key in filter(model.shows, model.entries):
+            children = walk([part.entries[key] for part in parts], (*path, key))
+            for own, child in zip(entries, children, strict=True):
+                own[key] = child
+        return [model.build(own, model.visible) for own in entries]
+
+    return walk(trees, ())
+
+
+def _same(a: dict[Key, PyTree], b: dict[Key, PyTree]) -> bool:
+    return all(a[key] is b[key] for key in a)
+
+
+def _view_for(caller: str) -> View | None:
+    """The view that applies to a call from this module.
+
+    JAX and functad rely on the exact meaning of the tree functions. Only the name of the calling
+    module tells their calls from others.
+    """
+    view = _view.get()
+    return None if view is None or caller.partition(".")[0] in ("jax", "functad") else view
+
+
+def _tree_function(
+    signature: inspect.Signature,
+    original: Callable[..., Any],
+    caller: str,
+    /,
+    *args: object,
+    **kwargs: object,
+) -> Any:
+    view = _view_for(caller)
+    if view is None:
+        return original(*args, **kwargs)
+    bound = signature.bind(*args, **kwargs)
+    given = bound.arguments
+    names = [name for name in _TREE_ARGUMENTS if name in given]
+    trees = [*(given[name] for name in names), *given.get("rest", ())]
+    trees = as_pytrees(view, trees, stops_early=given.get("is_leaf") is not None)
+    given.update(zip(names, trees, strict=False))
+    if "rest" in given:
+        given["rest"] = tuple(trees[len(names) :])
+    return original(*bound.args, **bound.kwargs)
+
+
+def _callable(original: Callable[[object], bool], caller: str, x: object) -> bool:
+    """Labels that are built as a model have its `__call__`. Optax would call them."""
+    view = _view_for(caller)
+    if view and view.root and isinstance(x, view.root.node.cls) and not _has_float_arrays(x):
+        return False
+    return original(x)
+
+
+def _unwrap(original: Callable[[Wrapped], PyTree], caller: str, wrapped: PyTree) -> PyTree:
+    """In a user's own transformation, `fd.tree.unwrap` turns optax's pytree into the struct."""
+    view = _view_for(caller)
+    if view is None or isinstance(wrapped, Wrapped):
+        return original(wrapped)
+    return to_struct(view, wrapped)
+
+
+def _tree_functions() -> Iterator[Diversion]:
+    """A diversion for each public function of JAX's that takes a pytree apart."""
+    for module in (jax.tree, jax.tree_util):
+        for name, function in vars(module).items():
+            if inspect.isfunction(function) and not name.startswith("_"):
+                signature = inspect.signature(function)
+                if not signature.parameters.keys().isdisjoint(_TREE_ARGUMENTS):
+                    yield Diversion(module, name, functools.partial(_tree_function, signature))
+
+
+_TREE_ARGUMENTS = ("tree", "prefix_tree", "full_tree", "pytree_to_transpose")
+_TREE_FUNCTIONS = list(_tree_functions())
+_CALLABLE = Diversion(builtins, "callable", _callable)
+_UNWRAP = Diversion(functad.tree, "unwrap", _unwrap)

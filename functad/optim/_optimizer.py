@@ -1,11 +1,19 @@
-"""`optimizer`: an optax transformation over structs."""
+"""`optimizer`: an optax transformation over structs, `None` gradients and `Rows`.
 
-import functools
-from collections.abc import Callable
-from typing import Any
+Optax runs unchanged, and nothing here knows how an optimiser is built. Each call has three parts:
+
+1. It converts its arguments to true pytrees of only the leaves that have a gradient. `_view.py`
+   does that for the gradient and the parameters, `_state.py` for the state, and `_keywords.py` for
+   further keywords. `_order.py` chooses the order of the leaves.
+2. It runs optax, with JAX's tree functions able to see into masks that are structs (`_masks.py`).
+   If some gradients are `Rows`, it runs on the touched rows only (`_rowwise.py`).
+3. It converts the results back to the user's types.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
@@ -13,154 +21,204 @@ from jax.tree_util import keystr
 
 from functad.core import warn
 from functad.optim._apply import check_shapes
+from functad.optim._float16 import warn_of_underflow
+from functad.optim._keywords import call_update, translated
+from functad.optim._masks import as_pytrees, is_seeing_structs, seeing_structs
+from functad.optim._order import memory_of
 from functad.optim._rowwise import Table, update_by_rows
-from functad.optim._view import View, is_leaves, strong, typed_as
+from functad.optim._state import to_pytree, to_struct
+from functad.optim._view import View, strong
 from functad.sparse import Rows
-from functad.tree import describe, flatten, is_inexact, is_traced, is_tracer
+from functad.tree import PyTree, Treedef, describe, flatten, is_inexact, is_tracer
+
+Run = Callable[[Sequence[jax.Array], PyTree, Sequence[jax.Array]], tuple[PyTree, PyTree]]
+"""Optax's `update`, given the trained leaves' gradients, the state, and the leaves' values."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Template:
+    """The shapes of the state that `init` makes for parameters of this structure and shape."""
+
+    params: tuple[object, list[jax.ShapeDtypeStruct]]
+    state: PyTree
 
 
 class _Optimizer:
-    def __init__(self, tx: Any) -> None:
-        self.tx = optax.with_extra_args_support(tx)
-        self.outline: Any = None  # The state's structure down to the per-parameter structs.
-        self.warned = False
+    def __init__(self, tx: optax.GradientTransformation) -> None:
+        self.tx = tx
+        self.orders = memory_of(tx)
+        self.template: _Template | None = None
+        self.warned_of_floats = False
 
-    def init(self, params: Any) -> Any:
+    def init(self, params: PyTree) -> PyTree:
+        if is_seeing_structs():  # It is part of a chain that another `optimizer` has wrapped.
+            return self.tx.init(params)
         leaves, treedef = flatten(params, name="params")
         treedef.check_static("params", hashable=False)
-        floats = [p for p, x in zip(treedef.paths, leaves, strict=True) if type(x) is float]
-        if floats and not self.warned:
-            self.warned = True
+        self._warn_of_floats(leaves, treedef)
+        # Any float leaf may have a gradient later, so each gets state.
+        kept = zip(leaves, treedef.layout, strict=True)
+        grads = treedef.gradient([x if is_inexact(x) or layout else None for x, layout in kept])
+        view = self.orders.view_for_init(grads, params, self._init)
+        state = self._init(view, view.pack([strong(x) for x in view.values]))
+        warn_of_underflow(view, state, lambda *args, **extra: self._update(view, args, extra))
+        return to_struct(view, _on_mesh_of(leaves, state))
+
+    def update(
+        self, grads: PyTree, state: PyTree, params: PyTree = None, **extra: object
+    ) -> tuple[PyTree, PyTree]:
+        if is_seeing_structs():
+            return call_update(self.tx, (grads, state, params), extra)
+        view = self.orders.view_for_update(grads, params, self._init)
+        if not view.grads:
+            return grads, state
+        _check_gradient(view)
+        inner = self._open(view, state)
+
+        def run(
+            grads: Sequence[jax.Array], inner: PyTree, values: Sequence[jax.Array]
+        ) -> tuple[PyTree, PyTree]:
+            grads = [strong(g) for g in grads]
+            given = None if params is None else view.pack([strong(x) for x in values])
+            if view.slow is not None:
+                given = optax.LookaheadParams(given, view.pack(view.slow))  # type: ignore
+            keywords = {name: translated(view, x, grads) for name, x in extra.items()}
+            return self._update(view, (view.pack(grads), inner, given), keywords)
+
+        if any(isinstance(g, Rows) for g in view.grads):
+            updates, inner = _run_by_rows(view, run, inner)
+            return view.gradient(updates), to_struct(view, inner, state)
+        updates, inner = run(view.grads, inner, view.values)
+        return _as_gradient(view, updates), to_struct(view, inner, state)
+
+    def by_rows(self, grads: PyTree, state: PyTree, params: PyTree) -> list[jax.Array]:
+        """The arrays of `params` and `state` that `update` changes by rows."""
+        view = self.orders.view_for_update(grads, params, self._init)
+        tables = [i for i, g in enumerate(view.grads) if isinstance(g, Rows)]
+        if not tables:
+            return []
+        inner = self._open(view, state)
+        owned = zip(jax.tree.leaves(inner), _row_owners(view, inner), strict=True)
+        return [view.values[i] for i in tables] + [x for x, owner in owned if owner in tables]
+
+    def _init(self, view: View, params: PyTree) -> PyTree:
+        with seeing_structs(view):
+            state = self.tx.init(params)
+        (state,) = as_pytrees(view, [state])
+        # A Python number would come back from the first step as an array, and compile it again.
+        return jax.tree.map(lambda x: strong(x) if type(x) in (int, float) else x, state)
+
+    def _update(
+        self, view: View, args: tuple[PyTree, ...], keywords: dict[str, object]
+    ) -> tuple[PyTree, PyTree]:
+        with seeing_structs(view):
+            updates, state = call_update(self.tx, args, keywords)
+        return as_pytrees(view, [updates])[0], as_pytrees(view, [state])[0]
+
+    def _open(self, view: View, state: PyTree) -> PyTree:
+        """The state as optax should see it."""
+        template = self.template
+        if template is None or template.params != (view.structure, view.shapes):
+            made = jax.eval_shape(lambda xs: self._init(view, view.pack_params(xs)), view.shapes)
+            template = self.template = _Template((view.structure, view.shapes), made)
+        return to_pytree(view, state, template.state)
+
+    def _warn_of_floats(self, leaves: list[object], treedef: Treedef) -> None:
+        floats = [path for path, x in zip(treedef.paths, leaves, strict=True) if type(x) is float]
+        if floats and not self.warned_of_floats:
+            self.warned_of_floats = True
             warn(
                 f"These Python floats will be trained: "
                 f"{', '.join('params' + keystr(path) for path in floats)}. To fix a "
                 "hyperparameter, declare it with fd.static_field, select it with frozen=, or pass "
                 "it outside the parameters. To train it without this warning, make it an array."
             )
-        kept = zip(leaves, treedef.layout, strict=True)
-        view = View(treedef.gradient(x if is_inexact(x) or keep else None for x, keep in kept))
-        state = view.translate(self.tx, params).init(view.pack([strong(x) for x in view.grads]))
-        state = jax.tree.map(lambda x: strong(x) if type(x) in (int, float) else x, state)
-        restore = lambda x: view.gradient(x._leaves) if is_leaves(x) else _beside(leaves, x)
-        return jax.tree.map(restore, state, is_leaf=is_leaves)
-
-    def update(self, grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        view = View(grads)
-        if not view.grads:
-            return grads, state
-        tx = view.translate(self.tx, grads if params is None else params)
-        values = [] if params is None else _read_params(view, params)
-        old, inner = self._open(tx, view, state)
-        extra = {key: _keyword(key, x, view, params) for key, x in extra.items()}
-        tables = [
-            Table.of("params" + name, g) if isinstance(g, Rows) else None
-            for name, g in zip(view.names, view.grads, strict=True)
-        ]
-        kept, structure = jax.tree.flatten(inner)
-
-        def flat(inputs: list[Any]) -> tuple[list[Any], list[Any]]:
-            first, last = len(tables), len(tables) + len(kept)
-            given = view.pack([strong(g) for g in inputs[:first]])
-            now = None if params is None else view.pack(inputs[last:])
-            updates, new = tx.update(given, structure.unflatten(inputs[first:last]), now, **extra)
-            return list(updates._leaves), structure.flatten_up_to(new)
-
-        inputs = [*view.grads, *kept, *values]
-        if any(tables):
-            owners = [*tables, *_owners(inner, tables), *tables[: len(values)]]
-            updates, new = update_by_rows(flat, inputs, owners)
-        else:
-            updates, new = flat(inputs)
-        return view.gradient(updates), self._close(view, old, structure.unflatten(new))
-
-    def by_rows(self, grads: Any, state: Any, params: Any) -> list[Any]:
-        """The arrays of `params` and `state` that `update` changes by rows."""
-        view = View(grads)
-        if not any(rows := [g if isinstance(g, Rows) else None for g in view.grads]):
-            return []
-        inner = self._open(view.translate(self.tx, params), view, state)[1]
-        arrays = [*view.read(params, "params"), *jax.tree.leaves(inner)]
-        return [x for x, own in zip(arrays, rows + _owners(inner, rows), strict=True) if own]
-
-    def _open(self, tx: Any, view: View, state: Any) -> tuple[list[Any], Any]:
-        """The state's parts, and the state as optax should see it."""
-        if self.outline is None:
-            shapes = [jax.ShapeDtypeStruct(np.shape(g), jnp.result_type(g)) for g in view.grads]
-            self.outline = jax.tree.flatten(jax.eval_shape(tx.init, view.pack(shapes)), is_leaves)
-        marks, outline = self.outline
-        try:
-            parts = outline.flatten_up_to(state)
-        except ValueError as error:
-            raise ValueError(
-                f"The state, {describe(state)}, is not this optimiser's. Make it with "
-                "fd.optimizer(tx).init(params), and pass it after the gradients or parameters."
-            ) from error
-        opened = [
-            view.pack(view.read(x, "the state of params")) if is_leaves(mark) else x
-            for mark, x in zip(marks, parts, strict=True)
-        ]
-        return parts, outline.unflatten(opened)
-
-    def _close(self, view: View, parts: list[Any], inner: Any) -> Any:
-        marks, outline = self.outline
-        return outline.unflatten(
-            view.write(new._leaves, old) if is_leaves(mark) else _as_weak(new, old)
-            for mark, old, new in zip(marks, parts, outline.flatten_up_to(inner), strict=True)
-        )
 
 
-def _owners(state: Any, tables: list[Any]) -> list[Any]:
-    """For each leaf of optax's state, the entry of `tables` for the table whose rows it has."""
-    owners = []
-    for part in jax.tree.leaves(state, is_leaves):
-        for x, table in (
-            zip(part._leaves, tables, strict=True) if is_leaves(part) else [(part, None)]
+def _check_gradient(view: View) -> None:
+    """Refuse a gradient of another shape than its parameter, which optax would broadcast."""
+    if view.params is not None:
+        for name, x, g in zip(view.names, view.values, view.grads, strict=True):
+            # DP-SGD takes one gradient for each example. `_as_gradient` checks that it sums them.
+            per_example = is_inexact(x) and np.ndim(g) > 0 and np.shape(g)[1:] == np.shape(x)
+            if isinstance(g, Rows) or not per_example:
+                check_shapes(name, x, g, "gradient")
+
+
+def _as_gradient(view: View, updates: PyTree) -> PyTree:
+    """Optax's updates, in a struct that is built as the gradient."""
+    if jax.tree.structure(updates) != view.structure:  # Lookahead updates two copies.
+        return to_struct(view, updates)
+    values = view.unpack(updates)
+    if view.params is not None:
+        for name, x, g, update in zip(view.names, view.values, view.grads, values, strict=True):
+            if np.shape(update) != np.shape(x):
+                check_shapes(name, x, g, "gradient")
+    return view.gradient(values)
+
+
+def _run_by_rows(view: View, run: Run, state: PyTree) -> tuple[list[jax.Array | Rows], PyTree]:
+    """Apply `run`, which is written for dense gradients, to the rows that the gradient touches."""
+    tables = [
+        Table.of("params" + name, g) if isinstance(g, Rows) else None
+        for name, g in zip(view.names, view.grads, strict=True)
+    ]
+    kept, structure = jax.tree.flatten(state)
+    values = [] if view.params is None else [strong(x) for x in view.values]
+
+    def on_lists(inputs: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
+        first = len(tables)
+        last = first + len(kept)
+        updates, new = run(inputs[:first], structure.unflatten(inputs[first:last]), inputs[last:])
+        if jax.tree.structure((updates, new)) != jax.tree.structure(
+            (view.pack(view.shapes), state)
         ):
-            for leaf in jax.tree.leaves(x):
-                owners.append(table if table and np.shape(leaf)[:1] == table.shape[:1] else None)
+            next(filter(None, tables)).refuse("it changes the structure of its state or updates")
+        return view.unpack(updates), jax.tree.leaves(new)
+
+    of_state = [None if owner is None else tables[owner] for owner in _row_owners(view, state)]
+    owners = [*tables, *of_state, *tables[: len(values)]]
+    updates, new = update_by_rows(on_lists, [*view.grads, *kept, *values], owners)
+    return updates, structure.unflatten(new)
+
+
+def _row_owners(view: View, state: PyTree) -> list[int | None]:
+    """For each leaf of the state, the trained leaf whose rows lie along its first axis, if any."""
+    owners = []
+    for path, x in jax.tree.leaves_with_path(state):
+        owner = view.owner(path)
+        has_rows = owner is not None and np.shape(x)[:1] == np.shape(view.grads[owner])[:1]
+        # If the parameters are one array, every path matches, a random key's too.
+        owners.append(owner if has_rows and (view.root or is_inexact(x)) else None)
     return owners
 
 
-def _beside(params: list[Any], x: Any) -> Any:
-    """Put a counter on the parameters' mesh, where the first step would move it."""
-    shardings = (p.sharding for p in params if isinstance(p, jax.Array) and not is_tracer(p))
-    sharding = next((s for s in shardings if isinstance(s, NamedSharding)), None)
-    if sharding is None or not isinstance(x, jax.Array) or is_tracer(x) or x.committed:
-        return x
-    return jax.device_put(x, NamedSharding(sharding.mesh, PartitionSpec()))
+def _on_mesh_of(params: list[object], state: PyTree) -> PyTree:
+    """Put counters on the parameters' mesh. The first step would move them, and compile again."""
+    shardings = (p.sharding for p in params if _is_concrete(p))  # type: ignore
+    mesh = next((s.mesh for s in shardings if isinstance(s, NamedSharding)), None)
+    if mesh is None:
+        return state
+
+    def placed(x: jax.Array) -> jax.Array:
+        is_loose = _is_concrete(x) and not x.committed
+        return jax.device_put(x, NamedSharding(mesh, PartitionSpec())) if is_loose else x
+
+    return jax.tree.map(placed, state)
 
 
-def _as_weak(new: Any, old: Any) -> Any:
-    same = is_traced(new) and is_traced(old) and jax.typeof(new).dtype == jax.typeof(old).dtype
-    return typed_as(new, old) if same else new
-
-
-def _read_params(view: View, params: Any) -> list[jax.Array]:
-    values = view.read(params, "params")
-    for name, x, g in zip(view.names, values, view.grads, strict=True):
-        check_shapes(name, x, g, "gradient")
-    return [strong(x) for x in values]
-
-
-def _keyword(key: str, x: Any, view: View, params: Any) -> Any:
-    """Line searches take the gradient and the loss function under these names."""
-    if key == "grad":
-        return view.pack(view.read(x, key))
-    if key in ("value_fn", "obj_fn") and params is not None:
-        fn: Callable[..., Any] = x
-        wrapped: Any = lambda leaves, *a, **k: fn(view.write(leaves._leaves, params), *a, **k)
-        # Optax reads the signature, to choose the keywords to pass.
-        return functools.wraps(fn, updated=())(wrapped)
-    return x
+def _is_concrete(x: object) -> bool:
+    return isinstance(x, jax.Array) and not is_tracer(x)
 
 
 def optimizer(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
     """Make an optax transformation work on structs, `None` gradients and `Rows`.
 
-    Its masks and labels may be structs, or functions of the parameter struct, and `update` passes
-    on extra keywords. A leaf whose gradient is `None` keeps its value and its state. For `Rows`, a
-    touched row gets what the dense optimiser would give it, and other rows and their state stay as
-    they are; an optimiser that cannot work so is refused.
+    It does what `tx` does on the same data as a true pytree. Its masks and labels may be structs,
+    or functions of the parameter struct, and `update` passes on extra keywords. A leaf whose
+    gradient is `None` keeps its value and its state. For `Rows`, a touched row gets what the dense
+    optimiser would give it, and other rows and their state stay as they are; an optimiser that
+    cannot work so is refused.
 
     >>> tx = fd.optimizer(optax.sgd(0.5))
     >>> params = {"w": jnp.array(3.0), "name": "a"}
