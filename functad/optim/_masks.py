@@ -74,6 +74,8 @@ def _are_ready(trees: Sequence[PyTree]) -> bool:
     except ValueError:  # A dict has keys that JAX cannot sort.
         return False
     first = flat[0][1]
+    if not first.num_leaves:  # A mask inside `fd.tree.wrap` has none, since its values are static.
+        return False
     return all(structure == first and all(map(is_traced, leaves)) for leaves, structure in flat)
 
 

@@ -137,6 +137,8 @@ def test_a_mask_of_leaves_may_lie_under_a_prefix():
 
 def test_wrapped_parameters_take_masks():
     assert firsts(first_update(doubled(Layer(True, False)), fd.tree.wrap(layer()))) == [2, 1]
+    labels = fd.tree.wrap(Layer(False, True))
+    assert firsts(first_update(labelled(labels), fd.tree.wrap(layer()))) == [1, 2]
     mask = lambda p: Layer(fd.tree.unwrap(p).w.ndim > 1, False)
     assert firsts(first_update(doubled(mask), fd.tree.wrap(layer()))) == [2, 1]
 
