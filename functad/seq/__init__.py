@@ -1,6 +1,14 @@
 """List functions that give the same values on a Python list, an array and a `Ragged`.
 
 `__all__` is public as `fd.seq`. The other names here are public at the top of the package.
+
+To read the code, begin with `_columns.py`, which says how lists are stored, and then `_map.py`,
+which works through a nested map. The modules fall in three groups, each built on those before it:
+
+    storage      _values, _casts, _hints, _columns, _to_columns, _from_columns, _from_lengths,
+                 _ragged, _pack, _batches
+    tracing      _scope, _roles, _batched, _collective, _slots, _custom_rules, _body, _purity
+    functions    _forms, _zip, _map, _reduce, _segment, _rearrange, _match, _scan
 """
 
 from functad.seq._batches import batches as batches
@@ -10,8 +18,9 @@ from functad.seq._pack import pack as pack
 from functad.seq._ragged import Ragged as Ragged
 from functad.seq._ragged import unpack as unpack
 from functad.seq._rearrange import filter, flatten, length, split_key, stack, take
-from functad.seq._reduce import max, mean, min, segment, softmax, sum
+from functad.seq._reduce import max, mean, min, softmax, sum
 from functad.seq._scan import scan
+from functad.seq._segment import segment
 from functad.seq._values import one_hot as one_hot
 from functad.seq._values import ordinal as ordinal
 

@@ -1,32 +1,35 @@
 """`batches`: pack a data set once, and cut it into batches of at most three shapes.
 
-Each level of nesting needs a capacity. A *load* is the number of elements that an item, or a batch,
-has at each level; a *shape* is a capacity for each. A batch gets the first shape that holds it.
+Every new shape compiles the training step again, and every padding slot is wasted work. Each level
+of inner lists needs a capacity, so here a *shape* is one capacity for each level, and the *load* of
+an item or a batch is its number of elements at each level. Three shapes are chosen beforehand,
+from the loads of all items, and a batch gets the smallest that holds it.
 """
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 
-from functad.seq._columns import is_lists
-from functad.seq._pack import columns_of, pick
+from functad.seq._columns import Array, Lists, is_lists, pick
 from functad.seq._ragged import Ragged, on_device, ragged
-from functad.tree import flatten
+from functad.seq._to_columns import as_sequence, columns_of
+from functad.tree import PyTree, flatten
 
-_ROOM = 1.08  # Over the mean load, in the usual shape of a shuffled pass.
+_ROOM = 1.08  # The smallest shape of a shuffled pass, over the mean load of a batch.
+_CANDIDATES = 64  # How many cuts, or items to swap, a search tries. Its cost is the square of this.
 
 
 def batches(
-    items: Iterable[Any],
+    items: Iterable[PyTree],
     size: int,
     *,
     seed: int | None = None,
-    sharding: jax.sharding.NamedSharding | None = None,
+    sharding: NamedSharding | None = None,
 ) -> "Batches":
     """Pack `items` once, and return an iterable of `Ragged` batches in at most three shapes.
 
@@ -46,20 +49,26 @@ def batches(
     """
     if not isinstance(size, int | np.integer) or size < 1:
         raise ValueError(f"The batch size is {size!r}. Give an integer of 1 or more.")
-    return Batches(items, int(size), seed, sharding)
+    return Batches(as_sequence(items, "items"), int(size), seed, sharding)
 
 
 class Batches:
-    def __init__(self, items: Iterable[Any], size: int, seed: int | None, sharding: Any) -> None:
-        items = items if hasattr(items, "shape") else list(items)
-        self._values, self._count = columns_of(items) if len(items) else (None, 0)  # type: ignore
-        self._size, self._seed, self._passes = min(size, max(self._count, 1)), seed, 0
+    """The batches of a data set. Each iteration over it is a new pass."""
+
+    def __init__(
+        self, items: Sequence[PyTree], size: int, seed: int | None, sharding: NamedSharding | None
+    ) -> None:
+        self._values, self._count = columns_of(items) if len(items) else (None, 0)
+        self._size = min(size, max(self._count, 1))
+        self._seed = seed
+        self._passes = 0
         self._sharding, self._shards = _split(sharding)
-        self._slots = -(-self._size // self._shards)
+        self._slots = -(-self._size // self._shards)  # For the items of one shard.
         levels = list(_loads(self._values, np.arange(self._count + 1)))
         self._loads = np.array(levels, np.int64).reshape(len(levels), self._count).T
         self._mean = np.maximum(self._loads.sum(0) / max(self._count, 1), 1e-9)
-        self._shapes = self._choose_shapes() if self._count else np.zeros((1, 0))
+        if self._count:
+            self._shapes = self._shapes_in_order() if seed is None else self._shapes_shuffled()
 
     def __len__(self) -> int:
         return -(-self._count // self._size)
@@ -73,46 +82,53 @@ class Batches:
         return Epoch(self, n)
 
     def _plan(self, n: int) -> Iterator[list[np.ndarray]]:
-        """For each batch, the items of each shard."""
+        """For each batch of pass `n`, the items of each shard."""
         order = np.arange(self._count)
         if self._seed is not None:
             order = np.random.default_rng([self._seed, n]).permutation(order)
             self._even_out(order)
         return (self._deal(order[i : i + self._size]) for i in range(0, self._count, self._size))
 
-    def _choose_shapes(self) -> np.ndarray:
-        aligned = lambda loads: np.maximum(-(-np.ceil(loads).astype(np.int64) // 8) * 8, 8)
-        if self._seed is None:
-            # Every batch is known, so cut the sorted batches where that wastes least.
-            loads = np.array([self._heaviest(shards) for shards in self._plan(0)])
-            weigh = lambda x: (x / self._mean).sum(-1)
-            tops = aligned(np.maximum.accumulate(loads[np.argsort(weigh(loads))]))
-            cuts = np.unique(np.linspace(0, len(tops) - 1, 64).astype(int))
-            a, b, last = cuts[:, None], cuts[None], len(tops) - 1
-            cost = weigh(tops)
-            total = cost[a] * (a + 1) + cost[b] * (b - a) + cost[last] * (last - b)
-            i, j = np.unravel_index(np.argmin(np.where(a <= b, total, np.inf)), total.shape)
-            return tops[[cuts[i], cuts[j], last]]
+    def _work(self, loads: np.ndarray) -> np.ndarray:
+        """One number for each load, in which every level counts by its mean."""
+        return (loads / self._mean).sum(-1)
+
+    def _shapes_in_order(self) -> np.ndarray:
+        """Every batch is known. Sort them by load, and cut that order where it wastes least."""
+        loads = np.array([self._heaviest(shards) for shards in self._plan(0)])
+        shapes = _aligned(np.maximum.accumulate(loads[np.argsort(self._work(loads))]))
+        last = len(shapes) - 1
+        cuts = np.unique(np.linspace(0, last, _CANDIDATES).astype(int))
+        low, high = np.meshgrid(cuts, cuts, indexing="ij")
+        cost = self._work(shapes)
+        total = cost[low] * (low + 1) + cost[high] * (high - low) + cost[last] * (last - high)
+        i, j = np.unravel_index(np.argmin(np.where(low <= high, total, np.inf)), total.shape)
+        return shapes[[cuts[i], cuts[j], last]]
+
+    def _shapes_shuffled(self) -> np.ndarray:
+        """A shape for the usual batch, one for a batch with a large item, and one for any."""
         worst = np.sort(self._loads, axis=0)[-self._slots :].sum(0)
         usual = self._mean * self._slots * _ROOM
         large = np.maximum(1.3 * usual, usual + self._loads.max(0))
         # Where one item outweighs a whole batch, the middle shape is better spent on common sizes.
         large = np.minimum(large, np.maximum(2 * usual, np.sqrt(usual * worst)))
-        return aligned(np.minimum([usual, large, worst], worst))
+        return _aligned(np.minimum([usual, large, worst], worst))
 
     def _even_out(self, order: np.ndarray) -> None:
         """Swap items between overfull batches and the emptiest ones, in place."""
         starts = np.arange(0, self._count, self._size)
         if len(starts) < 2 or not self._loads.size:
             return
+        # In units of the smallest shape, so that a batch is overfull above 1.
         loads = self._loads / (self._shapes[0] * self._size / self._slots)
         fill = np.add.reduceat(loads[order], starts)
+        reach = min(self._size, _CANDIDATES)
         for _ in range(8):
             ranked = np.argsort(fill.max(1), kind="stable")
             for full, empty in zip(ranked[::-1], ranked[: len(ranked) // 2], strict=False):
                 if fill[full].max() <= 1:
                     break
-                a, b = (order[starts[k] : starts[k] + self._size][:64] for k in (full, empty))
+                a, b = (order[starts[k] : starts[k] + reach] for k in (full, empty))  # Views.
                 moved = loads[a][:, None] - loads[b][None]
                 after = np.maximum(fill[full] - moved, fill[empty] + moved).max(-1)
                 i, j = np.unravel_index(np.argmin(after), after.shape)
@@ -122,11 +138,12 @@ class Batches:
                     fill[empty] += moved[i, j]
 
     def _deal(self, batch: np.ndarray) -> list[np.ndarray]:
-        """Heaviest first, each item to the lightest shard that has a slot."""
+        """Give each item, heaviest first, to the lightest shard that has a slot left."""
         if self._shards == 1:
             return [batch]
-        weights = 1 + (self._loads[batch] / self._mean).sum(1) * self._slots
-        totals, shards = np.zeros(self._shards), [[] for _ in range(self._shards)]
+        weights = 1 + self._work(self._loads[batch]) * self._slots
+        totals = np.zeros(self._shards)
+        shards: list[list[int]] = [[] for _ in range(self._shards)]
         for i in np.argsort(-weights, kind="stable"):
             k = np.argmin(totals)
             shards[k].append(i)
@@ -134,23 +151,27 @@ class Batches:
         return [batch[sorted(shard)] for shard in shards]
 
     def _heaviest(self, shards: list[np.ndarray]) -> np.ndarray:
+        """The load that a batch's shape must hold, since all its shards have the same one."""
         return np.max([self._loads[shard].sum(0) for shard in shards], axis=0)
 
     def _batch(self, shards: list[np.ndarray]) -> Ragged:
         load = self._heaviest(shards)
         shape = next(shape for shape in self._shapes if np.all(load <= shape)).tolist()
-
-        def one(rows: np.ndarray) -> Any:
-            capacities = iter(shape)
-            sizing = lambda old, _: (n := next(capacities), max(min(n, old.longest), 1))
-            return pick(self._values, rows, self._slots, sizing)
-
+        parts = [self._in_shape(items, shape) for items in shards]
         if self._sharding is None:
-            return ragged(one(shards[0]))  # jit takes NumPy arrays faster than device_put does.
-        parts = [flatten(dataclasses.replace(one(rows), sharded=True)) for rows in shards]
-        stack = lambda xs: (np if isinstance(xs[0], np.ndarray) else jnp).stack(xs)
-        stacked = map(stack, zip(*(leaves for leaves, _ in parts), strict=True))
-        return on_device(parts[0][1].unflatten(stacked), self._sharding)
+            return ragged(parts[0])  # jit takes NumPy arrays faster than device_put does.
+        leaves, treedefs = zip(*map(flatten, parts), strict=True)
+        stacked = treedefs[0].unflatten(map(_stack, zip(*leaves, strict=True)))
+        return on_device(dataclasses.replace(stacked, sharded=True), self._sharding)
+
+    def _in_shape(self, items: np.ndarray, shape: list[int]) -> Lists:
+        capacities = iter(shape)
+
+        def next_level(old: Lists, lengths: Array) -> tuple[int, int]:
+            capacity = next(capacities)
+            return capacity, max(min(capacity, old.longest), 1)
+
+        return pick(self._values, items, self._slots, next_level)
 
 
 @dataclasses.dataclass
@@ -167,7 +188,7 @@ class Epoch:
         return map(self._batches._batch, self._batches._plan(self._number))
 
 
-def _loads(values: Any, bounds: np.ndarray) -> Iterator[np.ndarray]:
+def _loads(values: PyTree, bounds: np.ndarray) -> Iterator[np.ndarray]:
     """Each item's number of elements at each level, in the order that `gather` meets the levels."""
     for lists in filter(is_lists, flatten(values, is_lists)[0]):
         inner = lists.offsets[bounds]
@@ -175,10 +196,20 @@ def _loads(values: Any, bounds: np.ndarray) -> Iterator[np.ndarray]:
         yield from _loads(lists.values, inner)
 
 
-def _split(sharding: Any) -> tuple[Any, int]:
+def _aligned(loads: np.ndarray) -> np.ndarray:
+    """Rounded up to multiples of 8."""
+    return np.maximum(-(-np.ceil(loads).astype(np.int64) // 8) * 8, 8)
+
+
+def _stack(arrays: Sequence[Array]) -> Array:
+    return (np if isinstance(arrays[0], np.ndarray) else jnp).stack(arrays)
+
+
+def _split(sharding: NamedSharding | None) -> tuple[NamedSharding | None, int]:
+    """The sharding of a batch's arrays, and the number of shards."""
     if sharding is None:
         return None, 1
-    spec = tuple(sharding.spec) if isinstance(sharding, jax.sharding.NamedSharding) else ()
+    spec = tuple(sharding.spec) if isinstance(sharding, NamedSharding) else ()
     if not spec or spec[0] is None or any(axis is not None for axis in spec[1:]):
         raise ValueError(
             f"Cannot split batches by {sharding}. Give NamedSharding(mesh, P(axis)), "
@@ -186,4 +217,4 @@ def _split(sharding: Any) -> tuple[Any, int]:
         )
     names = spec[0] if isinstance(spec[0], tuple) else (spec[0],)
     count = math.prod(sharding.mesh.shape[name] for name in names)
-    return jax.sharding.NamedSharding(sharding.mesh, jax.P(spec[0])), count
+    return NamedSharding(sharding.mesh, jax.P(spec[0])), count

@@ -1,42 +1,61 @@
-"""Flat storage: a struct of columns, in which a `Lists` stands for a column of lists.
+"""Flat storage: a list of structs as a struct of *columns*, much as in Apache Arrow.
 
-Invariants of a `Lists`: offsets start at 0, the elements lie in order without gaps, and a padding
-row has an empty list. What padding slots hold is never read.
+A column is an array with one entry for each element. A field that is itself a list becomes a
+`Lists`: the elements of all those lists end to end, with offsets that say where each begins.
+A whole batch is a `Lists` that holds one list. So `[[1, 2], [], [3]]`, with room for 4 items and 5
+elements, is
 
-The functions here work on NumPy arrays without compiling, and on JAX arrays when tracing.
+    Lists(offsets=[0, 3], owner=[0, 0, 0, 1], values=
+        Lists(offsets=[0, 2, 2, 3, 3], owner=[0, 0, 2, 4, 4], values=[1, 2, 3, _, _]))
+
+A position in a column is a *slot*, and the number of slots is the *capacity*. The slots after the
+last element are *padding*, which keeps shapes the same from one batch to the next.
+
+The invariants: offsets start at 0; the elements lie in order without gaps; the inner lists of a
+padding slot are empty; and nothing reads what a padding slot holds.
+
+The functions here work on NumPy arrays without compiling anything, and on JAX arrays when tracing.
 """
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from functad.tree import LAYOUT_FIELD, flatten, is_inexact, static_field
+from functad.core import cast, is_narrow, widen
+from functad.tree import LAYOUT_FIELD, PyTree, flatten, is_inexact, is_tracer, static_field
+
+Array = np.ndarray | jax.Array
+"""A function that is given only NumPy arrays returns them too, though it says `jax.Array`."""
+
+Index = Array | np.integer | int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Lists:
-    """`rows` lists, end to end. A whole batch is a `Lists` with one row."""
+    """`rows` lists, end to end. The field names are keys of `fd.tree.to_dict`, and never change."""
 
-    offsets: Any = dataclasses.field(metadata=LAYOUT_FIELD)
+    offsets: Array = dataclasses.field(metadata=LAYOUT_FIELD)
     """[rows + 1]: where each list starts."""
-    owner: Any = dataclasses.field(metadata=LAYOUT_FIELD)
-    """[capacity]: the row that each slot belongs to, or `rows` for padding."""
-    values: Any
+    owner: Array = dataclasses.field(metadata=LAYOUT_FIELD)
+    """[capacity]: the list that each slot belongs to, or `rows` for padding."""
+    values: PyTree
     """The elements: a struct of columns, each `capacity` long."""
     longest: int = static_field()
     """A bound on the length of any one list."""
     kind: type = static_field(default=list)
     """What `unpack` makes of a list: `list`, `tuple` or `np.ndarray`."""
     full: bool = static_field(default=False)
-    """One row and no padding, as when made from an array."""
-    rank: Any = static_field(default=None)
-    """In a `Ragged`, that of the first float element, by which a Jacobian's extra axes show."""
+    """There is one list and no padding, as when made from an array. Its length is then static."""
+    rank: int | None = static_field(default=None)
+    """In a `Ragged`, the rank of an element's first float. A Jacobian's extra axes show by it."""
     sharded: bool = static_field(default=False)
-    """One row, cut into parts: every array has a first axis with one entry a device."""
+    """There is one list, cut into parts: every array has a first axis with one entry a device."""
 
     @property
     def capacity(self) -> int:
@@ -47,36 +66,152 @@ class Lists:
         return self.offsets.shape[-1] - 1
 
     @property
-    def lengths(self) -> Any:
+    def lengths(self) -> Array:
         return self.offsets[..., 1:] - self.offsets[..., :-1]
 
     @property
-    def valid(self) -> Any:
+    def valid(self) -> Array:
+        """[capacity]: whether each slot holds an element."""
         return self.owner < self.rows
 
     @property
-    def positions(self) -> Any:
+    def positions(self) -> Array:
         """[capacity]: each slot's index in its own list."""
-        return np.arange(self.capacity, dtype=np.int32) - at(self.offsets, self.owner)
+        return arange(self.capacity) - at(self.offsets, self.owner)
 
-    def holding(self, values: Any) -> "Lists":
+    def holding(self, values: PyTree) -> "Lists":
         """The same lists with other elements."""
         kind = self.kind if self.kind is np.ndarray and hasattr(values, "dtype") else list
         return dataclasses.replace(self, values=values, kind=kind)
 
 
-def is_lists(x: Any) -> bool:
+def is_lists(x: object) -> bool:
     return type(x) is Lists
 
 
-def map_columns(values: Any, column: Callable[[Any], Any], lists: Callable[[Lists], Any]) -> Any:
+def has_lists(values: PyTree) -> bool:
+    return any(map(is_lists, flatten(values, is_lists)[0]))
+
+
+def map_columns(
+    values: PyTree, column: Callable[[Array], object], lists: Callable[[Lists], object]
+) -> PyTree:
     """Apply `column` to each array of this level, codes and tags included, and `lists` below."""
     leaves, treedef = flatten(values, is_lists)
     return treedef.unflatten([lists(x) if is_lists(x) else column(x) for x in leaves])
 
 
-def has_lists(values: Any) -> bool:
-    return any(map(is_lists, flatten(values, is_lists)[0]))
+def is_key(x: object) -> bool:
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)  # type: ignore
+
+
+def on_host(tree: PyTree) -> PyTree:
+    """The struct with NumPy arrays, wherever NumPy can hold them."""
+    leaves, treedef = flatten(tree)
+    return treedef.unflatten(x if is_tracer(x) or is_key(x) else np.asarray(x) for x in leaves)
+
+
+def is_symbolic(size: object) -> bool:
+    """Whether this is a size that `jax.export` leaves open, with which NumPy cannot work."""
+    return jax.export.is_symbolic_dim(size)  # type: ignore
+
+
+def arange(size: int) -> Array:
+    return (jnp if is_symbolic(size) else np).arange(size, dtype=np.int32)
+
+
+def _numpy(*xs: ArrayLike) -> ModuleType:
+    return np if all(isinstance(x, np.ndarray | np.generic) for x in xs) else jnp
+
+
+def at(x: Array, *indices: ArrayLike) -> jax.Array:
+    """`x[indices]`, clamped, since the index in a padding slot may be anything."""
+    xp = _numpy(x, *indices)
+    if 0 in x.shape[: len(indices)]:
+        return xp.zeros((*jnp.shape(indices[0]), *x.shape[len(indices) :]), x.dtype)
+    if xp is np and len(indices) == 1:
+        return xp.take(x, indices[0], axis=0, mode="clip")
+    if is_narrow(x):  # An entry that is read many times gets the sum of as many cotangents.
+        return cast(at(widen(jnp.asarray(x)), *indices), x.dtype)
+    return jnp.asarray(x).at[indices].get(mode="clip", wrap_negative_indices=False)
+
+
+def where(mask: ArrayLike, x: Array, y: ArrayLike) -> jax.Array:
+    """`where` with the mask on the leading axes."""
+    xp = _numpy(mask, x, y)
+    return xp.where(xp.reshape(mask, jnp.shape(mask) + (1,) * (jnp.ndim(x) - jnp.ndim(mask))), x, y)
+
+
+def zero_unless(mask: ArrayLike, x: Array) -> jax.Array:
+    """`x` where the mask is true. It selects, since multiplying by zero would let a NaN through."""
+    if is_key(x):
+        return x  # type: ignore
+    return where(mask, x, np.zeros((), x.dtype) if _numpy(mask, x) is np else jnp.zeros_like(x))
+
+
+def lay_out(
+    lengths: Array, capacity: int, values: PyTree, longest: int, kind: type = list
+) -> Lists:
+    """The `Lists` with these lengths."""
+    if not is_symbolic(capacity) and capacity > np.iinfo(np.int32).max:
+        raise ValueError(
+            f"A list column would need {capacity:,} slots, which is too many for 32-bit offsets. "
+            "Use smaller batches."
+        )
+    xp = _numpy(lengths)
+    rows = lengths.shape[0]
+    offsets = xp.concatenate([xp.zeros(1, np.int32), xp.cumsum(lengths, dtype=np.int32)])
+    if xp is np and not is_symbolic(capacity):
+        owner = np.full(capacity, rows, np.int32)
+        owner[: offsets[-1]] = np.repeat(np.arange(rows, dtype=np.int32), lengths)
+    elif rows == 1:
+        owner = (jnp.arange(capacity) >= offsets[1]).astype(np.int32)
+    else:  # A slot's owner is the number of lists that end at or before it.
+        ends = jnp.zeros(capacity, np.int32).at[offsets[1:]].add(1, mode="drop")
+        owner = jnp.cumsum(ends, dtype=np.int32)
+    return Lists(offsets, owner, values, longest, kind)
+
+
+def one_list(values: PyTree, size: int, kind: type = list) -> Lists:
+    """The columns, which are `size` long, as one list with no padding."""
+    if size == 0:  # JAX cannot index an empty axis, so an empty list gets one slot of padding.
+        return lay_out(np.array([0]), 1, gather(values, np.array([0]), np.array([False])), 1, kind)
+    lengths = jnp.asarray(size)[None] if is_symbolic(size) else np.array([size])
+    return dataclasses.replace(lay_out(lengths, size, values, size, kind), full=True)
+
+
+Sizing = Callable[[Lists, Array], tuple[int, int]]
+"""`sizing(old, lengths)`: the capacity and `longest` for lists that are picked from `old`."""
+
+
+def gather(values: PyTree, index: Array, valid: Array, sizing: Sizing | None = None) -> PyTree:
+    """The elements `index` of a struct of columns, with their inner lists.
+
+    Where `valid` is false the result is padding. Without `sizing` the inner lists keep their
+    capacities, so no element may be picked twice.
+    """
+
+    def column(x: Array) -> Array:
+        picked = at(x, index)
+        return zero_unless(valid, picked) if is_inexact(x) else picked
+
+    def lists(old: Lists) -> Lists:
+        starts = at(old.offsets, index)
+        lengths = zero_unless(valid, at(old.offsets, index + 1) - starts)
+        capacity, longest = sizing(old, lengths) if sizing else (old.capacity, old.longest)
+        new = lay_out(lengths, capacity, None, longest, old.kind)
+        inner = gather(old.values, at(starts, new.owner) + new.positions, new.valid, sizing)
+        return dataclasses.replace(new, values=inner)
+
+    return map_columns(values, column, lists)
+
+
+def pick(values: PyTree, index: np.ndarray, capacity: int, sizing: Sizing) -> Lists:
+    """One list of the elements `index`, padded to `capacity`."""
+    lists = lay_out(np.array([len(index)]), capacity, None, capacity)
+    slots = np.zeros(capacity, np.intp)
+    slots[: len(index)] = index
+    return dataclasses.replace(lists, values=gather(values, slots, lists.valid, sizing))
 
 
 def round_up(n: int) -> int:
@@ -85,117 +220,56 @@ def round_up(n: int) -> int:
     return max(8, -(-int(n) // step) * step)
 
 
-def _numpy(*xs: Any) -> Any:
-    return np if all(isinstance(x, np.ndarray | np.generic) for x in xs) else jnp
+def padded(values: PyTree, count: int) -> Lists:
+    """One list of `count` elements, with every capacity rounded up so that few shapes occur."""
+
+    def rounded(old: Lists, lengths: Array) -> tuple[int, int]:
+        if is_tracer(lengths):
+            return old.capacity, old.longest
+        capacity = round_up(int(lengths.sum()))
+        return capacity, min(capacity, 1 << (max(old.longest, 8) - 1).bit_length())
+
+    return pick(values, np.arange(count), round_up(count), rounded)
 
 
-def at(x: Any, *indices: Any) -> Any:
-    """`x[indices]`, clamped, for indices whose padding entries may be anything."""
-    if 0 in x.shape[: len(indices)]:
-        return _numpy(x, *indices).zeros(
-            (*jnp.shape(indices[0]), *x.shape[len(indices) :]), x.dtype
-        )
-    if _numpy(x, *indices) is np and len(indices) == 1:
-        return x.take(indices[0], axis=0, mode="clip")
-    return jnp.asarray(x).at[indices].get(mode="clip", wrap_negative_indices=False)
-
-
-def is_key(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
-def where(mask: Any, x: Any, y: Any) -> Any:
-    """`where` with the mask on the leading axes."""
-    xp = _numpy(mask, x, y)
-    return xp.where(xp.reshape(mask, jnp.shape(mask) + (1,) * (jnp.ndim(x) - jnp.ndim(mask))), x, y)
-
-
-def zero_unless(mask: Any, x: Any) -> Any:
-    """A select, so that nothing flows back through the other entries either."""
-    if is_key(x):
-        return x
-    return where(mask, x, np.zeros((), x.dtype) if _numpy(mask, x) is np else jnp.zeros_like(x))
-
-
-def lay_out(lengths: Any, capacity: int, values: Any, longest: int, **statics: Any) -> Lists:
-    """The `Lists` with these lengths."""
-    xp, rows = _numpy(lengths), len(lengths)
-    offsets = xp.concatenate([xp.zeros(1, np.int32), xp.cumsum(lengths, dtype=np.int32)])
-    if xp is np:
-        owner = np.full(capacity, rows, np.int32)
-        owner[: offsets[-1]] = np.repeat(np.arange(rows, dtype=np.int32), lengths)
-    elif rows == 1:
-        owner = (jnp.arange(capacity) >= offsets[1]).astype(np.int32)
-    else:
-        ends = jnp.zeros(capacity, np.int32).at[offsets[1:]].add(1, mode="drop")
-        owner = jnp.cumsum(ends, dtype=np.int32)
-    return Lists(offsets, owner, values, longest, **statics)
-
-
-def dense(values: Any, size: int) -> Lists:
-    """One list of exactly `size` elements."""
-    if size == 0:  # JAX cannot index an empty axis.
-        return lay_out(np.array([0]), 1, gather(values, np.array([0]), np.array([False])), 1)
-    return lay_out(np.array([size]), size, values, size, full=True)
-
-
-Sizing = Callable[[Lists, Any], tuple[int, int]]
-"""The capacity and `longest` for the lists with these lengths, picked from that `Lists`."""
-
-
-def gather(values: Any, index: Any, valid: Any, sizing: Sizing | None = None) -> Any:
-    """The rows `index` of a struct of columns, with the lists below them.
-
-    Without `sizing` the capacities stay, so no valid row may be picked twice.
-    """
-
-    def column(x: Any) -> Any:
-        picked = at(x, index)
-        return zero_unless(valid, picked) if is_inexact(x) else picked
-
-    def lists(old: Lists) -> Lists:
-        starts = at(old.offsets, index)
-        lengths = zero_unless(valid, at(old.offsets, index + 1) - starts)
-        capacity, longest = sizing(old, lengths) if sizing else (old.capacity, old.longest)
-        new = lay_out(lengths, capacity, None, longest, kind=old.kind)
-        inner = gather(old.values, at(starts, new.owner) + new.positions, new.valid, sizing)
-        return dataclasses.replace(new, values=inner)
-
-    return map_columns(values, column, lists)
-
-
-def span(lists: Lists, row: Any) -> tuple[Any, Any]:
-    """The start and length of one list. A negative row has an empty one."""
+def span(lists: Lists, row: Index) -> tuple[jax.Array, jax.Array]:
+    """The start and the length of one list. A negative row has an empty one."""
     start = at(lists.offsets, row)
     return start, jnp.where(row < 0, 0, at(lists.offsets, row + 1) - start)
 
 
-def window(lists: Lists, row: Any) -> Lists:
-    """One list alone, padded to the longest."""
+def cut_out(lists: Lists, row: Index) -> Lists:
+    """One list by itself. Its length may be traced, so it is padded to the longest."""
+
+    def enough(old: Lists, lengths: Array) -> tuple[int, int]:
+        return _at_most(lengths.shape[0] * old.longest, old.capacity), old.longest
+
     start, length = span(lists, row)
-    size = max(min(lists.longest, lists.capacity), 1)
-    new = lay_out(length[None], size, None, size, kind=lists.kind)
-    bound = lambda old, lengths: (
-        max(min(old.capacity, len(lengths) * old.longest), 1),
-        old.longest,
-    )
+    size = _at_most(lists.longest, lists.capacity)
+    new = lay_out(length[None], size, None, size, lists.kind)
     index = start + jnp.arange(size, dtype=np.int32)
-    return dataclasses.replace(new, values=gather(lists.values, index, new.valid, bound))
+    return dataclasses.replace(new, values=gather(lists.values, index, new.valid, enough))
+
+
+def _at_most(size: int, capacity: int) -> int:
+    """The smaller of the two, but never an empty axis."""
+    return jax.core.max_dim(jax.core.min_dim(size, capacity), 1)
 
 
 def join(stacked: Lists) -> Lists:
-    """From single lists stacked on a first axis, one `Lists` with a row for each."""
+    """One `Lists` with a row for each of the single lists that `vmap` or `scan` has stacked."""
     lengths = stacked.offsets[:, -1]
-    new = lay_out(
-        lengths, len(lengths) * stacked.capacity, None, stacked.longest, kind=stacked.kind
-    )
-    pick = lambda x: zero_unless(new.valid, at(x, new.owner, new.positions))
+    capacity = lengths.shape[0] * stacked.capacity
+    new = lay_out(lengths, capacity, None, stacked.longest, stacked.kind)
+
+    def column(x: Array) -> Array:
+        return zero_unless(new.valid, at(x, new.owner, new.positions))
 
     def lists(old: Lists) -> Lists:
         inner = join(old)
-        return lay_out(pick(old.lengths), inner.capacity, inner.values, old.longest, kind=old.kind)
+        return lay_out(column(old.lengths), inner.capacity, inner.values, old.longest, old.kind)
 
-    return dataclasses.replace(new, values=map_columns(stacked.values, pick, lists))
+    return dataclasses.replace(new, values=map_columns(stacked.values, column, lists))
 
 
 def as_one(lists: Lists) -> Lists:

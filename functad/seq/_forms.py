@@ -1,100 +1,129 @@
-"""The forms a list can take, and the ways from one to another.
+"""The kinds of list that the `seq` functions take, and what is common to reading them.
 
-Python list    stays one, and is looped over
-array          a `Lists` with one row and no padding
-Ragged         a `Lists` with one row, or, inside a map, a `Row` of a `Lists` with many
+A Python list is looped over. Any other list is first brought to a *form*, on which one
+implementation of each function works:
+
+    an array                    a `Lists` with one row and no padding
+    a `Ragged`                  a `Lists` with one row
+    a `Ragged` inside a map     an `InnerList`: one row of a `Lists` with a row for each item
 """
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
+from jax.typing import ArrayLike
 
-from functad.core import Traced, abstract, fail_if, trace
-from functad.seq import _scope
+from functad.core import Traced, trace, with_wide_sums
+from functad.seq import _roles, _scope
 from functad.seq._body import body_of
-from functad.seq._collective import Op
+from functad.seq._casts import as_array
 from functad.seq._columns import (
+    Array,
+    Index,
     Lists,
     as_one,
     at,
-    dense,
-    gather,
-    has_lists,
+    cut_out,
+    is_key,
     join,
     map_columns,
+    one_list,
     span,
-    window,
-    zero_unless,
 )
-from functad.seq._lanes import guard
-from functad.seq._pack import columns_of
-from functad.seq._ragged import Inner, Ragged, Row, contents, is_ragged, ragged
+from functad.seq._ragged import InnerList, Ragged, contents, is_ragged, ragged
+from functad.seq._slots import run_if
+from functad.seq._to_columns import columns_of, refuse_unless_items
 from functad.seq._values import Opaque
 from functad.transforms import NeedsAutoAxes, vmap
-from functad.tree import Treedef, describe, flatten, is_tracer, unwrap
+from functad.tree import PyTree, describe, flatten, unwrap
 
-Form = Lists | Row
+AnyList = PyTree
+"""A struct that is a list: a Python list or tuple, an array with a first axis, or a `Ragged`.
+
+It is no union, since a function returns the kind that it was given, and callers would have to cast.
+"""
+
+Form = Lists | InnerList
 
 
-def is_python(xs: Any) -> bool:
+def is_python(xs: object) -> bool:
     return isinstance(xs, list | tuple | range)
 
 
-def is_array(xs: Any) -> bool:
+def is_array(xs: object) -> bool:
     return isinstance(xs, np.ndarray | jax.Array | jax.core.Tracer) or hasattr(type(xs), "aval")
 
 
-def check_list(xs: Any, caller: str) -> None:
-    if is_python(xs) or is_ragged(xs) or (is_array(xs) and xs.ndim):
+def is_list(xs: AnyList) -> bool:
+    return is_python(xs) or is_ragged(xs) or (is_array(xs) and xs.ndim > 0)
+
+
+def is_empty_python(xs: AnyList) -> bool:
+    """Such a list needs a case of its own, since nothing says what its elements look like."""
+    return is_python(xs) and not xs
+
+
+def check_list(xs: AnyList, caller: str) -> None:
+    if is_list(xs):
         return
     if isinstance(xs, Opaque):
         xs._refuse()
+    refuse_unless_items(xs, f"{caller} takes a list, an array or a Ragged. Its argument")
     raise TypeError(
         f"{caller} takes a list, an array with a first axis or a Ragged, but got {describe(xs)}. "
         "Pass a generator as list(...), and several arrays as separate arguments of seq.map."
     )
 
 
-def is_sharded(xs: Any) -> bool:
-    return type(xs) is Ragged and unwrap(xs).sharded
+def static_length(xs: AnyList) -> int | None:
+    """The length, if the type says it. Unlike `len`, it takes `jax.export`'s symbolic sizes."""
+    if is_ragged(xs):
+        data = unwrap(xs)
+        return data.capacity if isinstance(data, Lists) and data.full else None
+    return len(xs) if is_python(xs) else xs.shape[0]
 
 
-def form_of(xs: Any, caller: str) -> Form:
+def form_of(xs: AnyList, caller: str) -> Form:
     check_list(xs, caller)
     if is_sharded(xs):
         return as_one(join(shards_of(xs)))
     if is_ragged(xs):
         return contents(xs)
-    values, size = columns_of(xs, "xs")
-    return dataclasses.replace(dense(values, size), kind=np.ndarray if is_array(xs) else list)
+    return one_list(*columns_of(xs, "xs"), kind=np.ndarray if is_array(xs) else list)
 
 
 def lists_of(form: Form) -> Lists:
-    return form.lists if isinstance(form, Row) else form
+    return form.lists if isinstance(form, InnerList) else form
 
 
-def row_of(form: Form) -> Any:
-    return form.item if isinstance(form, Row) else np.int32(0)
+def row_of(form: Form) -> Index:
+    return form.item if isinstance(form, InnerList) else np.int32(0)
 
 
-def holding(form: Form, lists: Lists) -> Ragged:
-    """`lists`, as seen from the same place as `form`."""
-    return ragged(dataclasses.replace(form, lists=lists) if isinstance(form, Row) else lists)
-
-
-def length_of(form: Form) -> Any:
+def length_of(form: Form) -> Index:
     lists = lists_of(form)
     return lists.capacity if lists.full else span(lists, row_of(form))[1]
 
 
-def array_if_plain(lists: Lists, size: int) -> Any:
-    """The result for an array: an array again, unless the elements are structs."""
-    return lists.values[:size] if is_array(lists.values) else ragged(lists)
+def is_own(form: Form) -> bool:
+    """Whether this is a list of the innermost map, which can be computed flat with the others'."""
+    return isinstance(form, InnerList) and form.own
+
+
+def array_if_plain(lists: Lists, size: int) -> AnyList:
+    """The result for an array of this length: an array again, unless the elements are structs."""
+    if not is_array(lists.values):
+        return ragged(lists)
+    return lists.values if lists.full else lists.values[:size]
+
+
+def is_sharded(xs: AnyList) -> bool:
+    return type(xs) is Ragged and unwrap(xs).sharded
 
 
 def shards_of(xs: Ragged) -> Lists:
@@ -108,130 +137,85 @@ def shards_of(xs: Ragged) -> Lists:
     return lists
 
 
-def by_shard(fun: Callable[..., Any], *xss: Ragged) -> Ragged:
-    """`fun`, from lists to a list, on each device's part."""
+def by_shard(fun: Callable[..., Ragged], *xss: Ragged) -> Ragged:
+    """Apply `fun`, from lists to a list, to each device's part of sharded batches."""
+
+    def one_shard(*parts: Lists) -> Lists:
+        return unwrap(fun(*map(ragged, parts)))
+
     parts = [dataclasses.replace(shards_of(xs), sharded=False) for xs in xss]
-    result = vmap(lambda *parts: unwrap(fun(*map(ragged, parts))))(*parts)
+    result = with_wide_sums(lambda: vmap(one_shard)(*parts))
     return ragged(dataclasses.replace(result, sharded=True))
 
 
-def column_flags(treedef: Treedef, count: int) -> list[bool]:
-    """For each leaf of a result, whether it is one of the shared arrays of an `Inner`."""
-    parts = flatten(treedef.unflatten([0.0] * count), lambda x: isinstance(x, Inner))[0]
-    inner = lambda x: [False] + [True] * (len(x._held) - 1)
-    return [flag for x in parts for flag in (inner(x) if isinstance(x, Inner) else [False])]
+def column_results(traced: Traced) -> list[bool]:
+    """For each leaf of a traced function's result, whether it is a column of an inner list."""
+    result = traced.out.unflatten([0.0] * len(traced.jaxpr.out_avals))
+    flags = []
+    for part in flatten(result, lambda x: isinstance(x, InnerList))[0]:
+        flags.append(False)  # An ordinary leaf, or the item number, which comes before the columns.
+        if isinstance(part, InnerList):
+            flags += [True] * len(flatten(part.lists)[0])
+    return flags
 
 
-def when(live: Any, fun: Callable[[], Any]) -> Any:
-    """`fun()`, for those items of the enclosing map for which `live` (`None`: all) is true.
+def unchanged(traced: Traced, inputs: Sequence[Array | None]) -> list[Array | None]:
+    """For each result, the one of the `inputs` that it is, if any.
 
-    For the others the result means nothing and the caller must select it away.
+    Two lists are known to have equal lengths only if their offsets are the same object. So offsets
+    that a function returns as they came must stay that object, or a check would run for them.
     """
-    traced = trace(fun)
-    closure = traced.closure
-    flags = column_flags(traced.out, len(traced.jaxpr.out_avals))
-    body = body_of(traced.jaxpr, [_scope.is_item(x) for x in closure], flags)
-    return traced.out.unflatten(forwarded(traced, closure, guard(body, live, closure)))
-
-
-def forwarded(traced: Traced, inputs: Sequence[Any], results: list[Any]) -> list[Any]:
-    """An input that is returned unchanged stays the same object, which proves two layouts equal."""
     jaxpr = traced.jaxpr.jaxpr
-    given = {id(v): x for v, x in zip(jaxpr.invars, inputs, strict=True) if x is not None}
-    return [given.get(id(v), x) for v, x in zip(jaxpr.outvars, results, strict=True)]
+    given = dict(zip(jaxpr.invars, inputs, strict=True))
+    return [None if isinstance(v, core.Literal) else given.get(v) for v in jaxpr.outvars]
 
 
-def read(form: Form, fun: Callable[[], Any]) -> Any:
-    """`fun()`, which reads one item's part of the columns of `form`.
+def when(live: ArrayLike | None, traced: Traced) -> PyTree:
+    """The result of a traced function of no arguments, where the scalar `live` is true or `None`.
 
-    Bare, its gradient inside a map would be a whole column for each item.
+    Elsewhere the result means nothing, and the caller must select it away.
     """
-    if not (isinstance(form, Row) and form.own):
+    body = body_of(traced.jaxpr, _roles.roles_of(traced.closure), column_results(traced))
+    computed = run_if(body, live, traced.closure)
+    results = []
+    for v, same, x in zip(
+        traced.jaxpr.jaxpr.outvars, unchanged(traced, traced.closure), computed, strict=True
+    ):
+        if isinstance(v, core.Literal):  # JAX holds a constant as a Python number, with no shape.
+            x = as_array(v.val, "A constant")
+        results.append(x if same is None else same)
+    return traced.out.unflatten(results)
+
+
+def read(form: Form, fun: Callable[[], PyTree]) -> PyTree:
+    """`fun()`, which picks one item's part out of the columns of `form`.
+
+    As plain indexing, its gradient inside a map would be a whole column for each item. As a
+    collective, it is one column for all.
+    """
+    if not (isinstance(form, InnerList) and form.own):
         return fun()
+    _roles.record(form.item, flatten(form.lists)[0], form.depth)
     with _scope.at_depth(form.depth):
-        ragged(form)._leaves  # noqa: B018  Notes the columns, also for a rule traced late.
-        return when(None, fun)
+        return when(None, trace(fun))
 
 
 def alone(form: Form) -> Lists:
-    """The list by itself, padded to the longest if it is one of many."""
-    return read(form, lambda: window(form.lists, form.item)) if isinstance(form, Row) else form
+    """The list by itself. If it is one of many, it is padded to the longest."""
+    if isinstance(form, InnerList):
+        return read(form, lambda: cut_out(form.lists, form.item))
+    return form
 
 
-def element(lists: Lists, slot: Any, ok: Any = True) -> Any:
-    """The element in a slot; if not `ok`, what `jnp.take` gives out of range."""
+def element(lists: Lists, slot: ArrayLike, in_range: ArrayLike = True) -> PyTree:
+    """The element in a slot, or what `jnp.take` fills in if the slot is not `in_range`."""
 
-    def column(x: Any) -> Any:
-        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+    def column(x: Array) -> jax.Array:
+        if is_key(x):  # There is no key to fill in.
             return at(x, slot)
-        return jnp.asarray(x).at[jnp.where(ok, slot, lists.capacity)].get(mode="fill")
+        return jnp.asarray(x).at[jnp.where(in_range, slot, lists.capacity)].get(mode="fill")
 
-    return map_columns(lists.values, column, lambda x: ragged(window(x, jnp.where(ok, slot, -1))))
+    def inner_list(inner: Lists) -> Ragged:
+        return ragged(cut_out(inner, jnp.where(in_range, slot, -1)))
 
-
-def spread(single: Lists, row: Row) -> Any:
-    """The elements of each item's `single` list, as columns laid out like `row`."""
-    leaves, treedef = flatten(single.values)
-
-    def run(lanes: int, args: list[Any], batched: list[bool]) -> list[Any]:
-        _, owner, positions, *xs = args
-        picked = [
-            at(x, owner, positions) if flag else at(x, positions)
-            for x, flag in zip(xs, batched[3:], strict=True)
-        ]
-        return [zero_unless(owner < lanes, x) for x in picked]
-
-    out = [abstract(x, (row.lists.capacity, *x.shape[1:])) for x in leaves]
-    op = Op(run, row.depth, [False, True, True] + [False] * len(out), [True] * len(out), out)
-    return treedef.unflatten(op(row.item, row.lists.owner, row.lists.positions, *leaves))
-
-
-def unequal(caller: str, index: int, first: Any = None, other: Any = None) -> str:
-    known = all(x is not None and not is_tracer(x) for x in (first, other))
-    found = f"has {other} elements and list 0 has {first}" if known else "differs from list 0"
-    return (
-        f"{caller} needs lists of equal length, but list {index} {found}. Pass lists that belong "
-        "together; to read one list from another, close over it and use seq.take."
-    )
-
-
-def zipped(forms: Sequence[Form], caller: str) -> Form:
-    """One list of tuples, flat if any of the lists is."""
-    rows = [form for form in forms if isinstance(form, Row) and form.own]
-    others = [form for form in forms if not any(form is row for row in rows)]
-    if not rows or any(has_lists(lists_of(form).values) for form in others):
-        base: Form = alone(forms[0])
-        rows = []
-    else:
-        base = rows[0]
-    target = lists_of(base)
-    columns = []
-    for i, form in enumerate(forms):
-        lists = lists_of(form)
-        flat = any(form is row for row in rows)
-        if (flat or not (rows or isinstance(form, Row))) and _same_layout(lists, target):
-            columns.append(lists.values)
-            continue
-        if i == 0 and not rows:
-            columns.append(target.values)
-            continue
-        first, other = length_of(forms[0] if i else base), length_of(form)
-        bad = first != other
-        for item in (f.item for f in forms if isinstance(f, Row)):
-            bad &= item >= 0
-        zero = fail_if(bad, unequal(caller, max(i, 1), first, other))
-        if flat:
-            index = at(lists.offsets, target.owner) + target.positions + zero
-            columns.append(gather(lists.values, index, target.valid))
-        elif isinstance(base, Row):
-            checked = dataclasses.replace(target, offsets=target.offsets + zero)
-            columns.append(spread(alone(form), dataclasses.replace(base, lists=checked)))
-        else:
-            index = np.arange(target.capacity) + zero
-            columns.append(gather(alone(form).values, index, target.valid))
-    target = dataclasses.replace(target, values=tuple(columns))
-    return dataclasses.replace(base, lists=target) if isinstance(base, Row) else target
-
-
-def _same_layout(a: Lists, b: Lists) -> bool:
-    return a.capacity == b.capacity and (a.offsets is b.offsets or (a.full and b.full))
+    return map_columns(lists.values, column, inner_list)

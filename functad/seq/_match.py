@@ -1,25 +1,40 @@
-"""`match`: branch on an enum, a class or `None`, whether it is known or traced."""
+"""`fd.match`: branch on an enum, a bool, a class or `None`, whether it is known or traced.
+
+On a known value it calls one case. On a traced value it traces every case that could occur, runs
+each only where it is taken (see `_slots.py`), and selects among their results.
+"""
 
 import enum
-from collections.abc import Callable, Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
+from functad.core import broadcast_wide
 from functad.seq import _forms
-from functad.seq._map import map as seq_map
+from functad.seq._casts import promotable
+from functad.seq._forms import AnyList
+from functad.seq._map import map_lists
+from functad.seq._purity import refuse_writes, trace_pure
 from functad.seq._ragged import is_ragged
 from functad.seq._rearrange import filter as seq_filter
 from functad.seq._rearrange import flatten as seq_flatten
 from functad.seq._values import Code, Tagged, Text, lift
-from functad.tree import describe, flatten, is_tracer, show, unwrap
+from functad.tree import PyTree, Treedef, describe, flatten, is_tracer, show, unwrap
 
-Cases = Mapping[Any, Callable[[Any], Any]]
+Cases = Mapping[Any, Callable[[Any], PyTree]]
 
 
-def match(value: Any, cases: Cases) -> Any:
+class _Branch(NamedTuple):
+    taken: ArrayLike
+    run: Callable[[], PyTree]
+
+
+def match(value: PyTree, cases: Cases) -> PyTree:
     """Call the function of the first case that fits `value`, with `value` as its argument.
 
     A case is an enum member, `True` or `False`, `None`, a class (its subclasses fit too), or `...`
@@ -38,21 +53,25 @@ def match(value: Any, cases: Cases) -> Any:
             )
     branches = _branches(value, cases)
     if len(branches) == 1:
-        return branches[0][1]()
-    results = [(live, _forms.when(live, lambda run=run: lift(run()))) for live, run in branches]
-    result = results[-1][1]
-    for live, other in reversed(results[:-1]):
-        result = select(live, other, result, "The cases of fd.match")
-    return result
+        return branches[0].run()
+    results = [_where_taken(branch) for branch in branches]
+    return select([branch.taken for branch in branches[:-1]], results, "The cases of fd.match")
 
 
-def _branches(value: Any, cases: Cases) -> list[tuple[Any, Callable[[], Any]]]:
-    """Exclusive conditions, each with the code to run."""
+def _where_taken(branch: _Branch) -> PyTree:
+    what = "A case of fd.match"
+    traced = trace_pure(what, lambda: lift(branch.run(), "The result of a case of fd.match"))
+    refuse_writes(what, traced)
+    return _forms.when(branch.taken, traced)
+
+
+def _branches(value: PyTree, cases: Cases) -> list[_Branch]:
+    """Branches of which exactly one is taken."""
     if isinstance(value, Tagged):
         return [
-            ((value.tag == i) & live, run)
+            _Branch((value.tag == i) & branch.taken, branch.run)
             for i, payload in enumerate(value.cases)
-            for live, run in _branches(payload, cases)
+            for branch in _branches(payload, cases)
         ]
     if isinstance(value, Code):
         options = list(value.cls)
@@ -60,25 +79,24 @@ def _branches(value: Any, cases: Cases) -> list[tuple[Any, Callable[[], Any]]]:
         options = [True, False]
     else:
         case = _pick(bool(value) if _is_bool(value) else value, cases)
-        return [(True, lambda: cases[case](value))]
-    groups: dict[Any, list[Any]] = {}
+        return [_Branch(True, functools.partial(cases[case], value))]
+    groups: dict[object, list[object]] = {}
     for option in options:
         groups.setdefault(_pick(option, cases), []).append(option)
-    # A case of its own knows its member, so the function may use it as a Python value.
-    return [
-        (
-            jnp.any(jnp.stack([value == option for option in group])),
-            lambda case=case, group=group: cases[case](group[0] if len(group) == 1 else value),
-        )
-        for case, group in groups.items()
-    ]
+    branches = []
+    for case, group in groups.items():
+        taken = jnp.any(jnp.stack([value == option for option in group]))
+        # A case of its own knows its member, so its function may use that as a Python value.
+        argument = group[0] if len(group) == 1 else value
+        branches.append(_Branch(taken, functools.partial(cases[case], argument)))
+    return branches
 
 
-def _is_bool(x: Any) -> bool:
+def _is_bool(x: PyTree) -> bool:
     return getattr(x, "dtype", None) == jnp.bool_ and x.shape == ()
 
 
-def _classes(value: Any) -> tuple[type, ...]:
+def _classes(value: PyTree) -> tuple[type, ...]:
     """The classes that a value stands for, packed or not."""
     if isinstance(value, Text):
         return (str,)
@@ -91,7 +109,8 @@ def _classes(value: Any) -> tuple[type, ...]:
     return (type(value),)
 
 
-def _pick(value: Any, cases: Cases) -> Any:
+def _pick(value: PyTree, cases: Cases) -> object:
+    """The first case that fits."""
     classes = _classes(value)
     if is_tracer(value) and float in classes and float in cases and {int, bool} & set(cases):
         raise TypeError(
@@ -105,50 +124,87 @@ def _pick(value: Any, cases: Cases) -> Any:
         return float
     if ... in cases:
         return ...
-    name = lambda x: getattr(x, "__name__", None) or ("..." if x is ... else str(x))
-    missing = name(value if value is None or isinstance(value, enum.Enum | bool) else classes[-1])
+    missing = value if value is None or isinstance(value, enum.Enum | bool) else classes[-1]
     raise ValueError(
-        f"fd.match has no case for {missing}, only for {', '.join(map(name, cases))}. "
+        f"fd.match has no case for {_name(missing)}, only for {', '.join(map(_name, cases))}. "
         "Add that case, or `...` for the rest."
     )
 
 
-def select(pred: Any, a: Any, b: Any, who: str) -> Any:
-    """`a` if the scalar `pred`, else `b`: for structs, with lists in them."""
-    is_list = lambda x: is_ragged(x) or (type(x) is list and not x)
-    (xs, treedef), (ys, other) = flatten(a, is_list), flatten(b, is_list)
-    differ = lambda found: TypeError(f"{who} must return the same structure, but {found}.")
-    if treedef != other:
+def _name(case: object) -> str:
+    return "..." if case is ... else getattr(case, "__name__", None) or str(case)
+
+
+def select(conditions: Sequence[ArrayLike], options: Sequence[PyTree], who: str) -> PyTree:
+    """The first option whose scalar condition is true, or else the last, which has none.
+
+    The options are structs of arrays and lists. Errors say that `who` returned them.
+    """
+    first, treedef = flatten(options[0], _is_list)
+    rows = [first, *(_aligned(option, options[0], treedef, who) for option in options[1:])]
+
+    def one_leaf(path: jax.tree_util.KeyPath, leaves: Sequence[PyTree]) -> PyTree:
+        if all(x is leaves[0] for x in leaves):
+            return leaves[0]
+        if all(map(_is_list, leaves)):
+            choose = functools.partial(_select_lists, who=who)
+        else:
+            leaves = _same_type(leaves, show("result", path), who)
+            choose = jnp.where
+        result = leaves[-1]
+        for condition, leaf in reversed(list(zip(conditions, leaves, strict=False))):
+            result = leaf if leaf is result else choose(condition, leaf, result)
+        return result
+
+    return treedef.unflatten(map(one_leaf, treedef.paths, zip(*rows, strict=True)))
+
+
+def _is_list(x: object) -> bool:
+    return is_ragged(x) or (type(x) is list and not x)
+
+
+def _differ(who: str, found: str) -> TypeError:
+    return TypeError(f"{who} must return the same structure, but {found}.")
+
+
+def _aligned(option: PyTree, first: PyTree, treedef: Treedef, who: str) -> list[PyTree]:
+    """The leaves of an option in the order of the `first`. Their dicts may differ in order."""
+    leaves, own = flatten(option, _is_list)
+    if own == treedef:
+        return leaves
+    if set(own.paths) == set(treedef.paths) and _statics(own) == _statics(treedef):
         try:
-            ys = treedef.flatten_up_to(b, "result", lambda _: False)
-        except ValueError as error:
-            raise differ(str(error).split(". Give")[0]) from None
-        if set(treedef.paths) != set(other.paths) or _statics(treedef) != _statics(other):
-            raise differ(f"one gives {a!r} and another {b!r}")
-
-    def one(i: int, x: Any, y: Any) -> Any:
-        if x is y:
-            return x
-        if is_list(x) and is_list(y):
-            return _select_lists(pred, x, y, who)
-        if is_list(x) or is_list(y) or (x.shape != y.shape and x.ndim and y.ndim):
-            path = show("result", treedef.paths[i])
-            raise differ(f"{path} is {describe(x)} in one and {describe(y)} in another")
-        return jnp.where(pred, x, y)
-
-    return treedef.unflatten([one(i, x, y) for i, (x, y) in enumerate(zip(xs, ys, strict=True))])
+            return treedef.flatten_up_to(option, "result", lambda _: False)
+        except ValueError:  # Other classes of container, with the same keys.
+            pass
+    raise _differ(who, f"one gives {first!r} and another {option!r}")
 
 
-def _statics(treedef: Any) -> dict:
+def _statics(treedef: Treedef) -> dict[jax.tree_util.KeyPath, object]:
     return {path: value for path, value, _ in treedef.statics()}
 
 
-def _select_lists(pred: Any, xs: Any, ys: Any, who: str) -> Any:
+def _same_type(leaves: Sequence[PyTree], path: str, who: str) -> list[jax.Array]:
+    """The arrays in one shape, with dtypes that promote exactly. A scalar may stand for any."""
+    largest = max(leaves, key=lambda x: -1 if _is_list(x) else x.ndim)
+    for x in leaves:
+        if _is_list(x) or x.shape not in ((), largest.shape):
+            raise _differ(who, f"{path} is {describe(largest)} in one and {describe(x)} in another")
+    return [broadcast_wide(x, largest.shape) for x in promotable(leaves, path)]
+
+
+def _select_lists(condition: ArrayLike, xs: AnyList, ys: AnyList, who: str) -> AnyList:
+    def when_true(_: PyTree) -> ArrayLike:
+        return condition
+
+    def when_false(_: PyTree) -> jax.Array:
+        return jnp.logical_not(condition)
+
     if not is_ragged(ys):
-        return seq_filter(lambda _: pred, xs)
+        return seq_filter(when_true, xs)
     if not is_ragged(xs):
-        return seq_filter(lambda _: ~pred, ys)
-    a, b = (_forms.form_of(x, "fd.match") for x in (xs, ys))
-    if _forms.lists_of(a).offsets is _forms.lists_of(b).offsets:
-        return seq_map(lambda x, y: select(pred, x, y, who), xs, ys)
-    return seq_flatten([seq_filter(lambda _: pred, xs), seq_filter(lambda _: ~pred, ys)])
+        return seq_filter(when_false, ys)
+    a, b = (_forms.lists_of(_forms.form_of(each, "fd.match")) for each in (xs, ys))
+    if a.offsets is b.offsets:  # Their lengths are equal, so choose element by element.
+        return map_lists(lambda x, y: select([condition], [x, y], who), xs, ys)
+    return seq_flatten([seq_filter(when_true, xs), seq_filter(when_false, ys)])

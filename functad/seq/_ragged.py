@@ -1,19 +1,27 @@
-"""`Ragged`, the packed list that users hold, and the way back to Python objects."""
+"""`Ragged`, the packed list that users hold.
+
+It is a `Lists` (see `_columns.py`) wrapped as a JAX pytree. `ragged` puts one in, and `contents`
+takes it out and checks it. The `Ragged` that a function sees inside `seq.map` holds an `InnerList`
+instead.
+"""
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from functad.seq import _scope
-from functad.seq._columns import Lists, gather, is_key, is_lists
-from functad.seq._values import Code, Opaque, Tagged, Text
+from functad.seq._columns import Array, Lists, gather, is_lists, on_host
+from functad.seq._from_columns import elements_of
+from functad.seq._from_lengths import from_lengths
+from functad.seq._values import OpaqueList
 from functad.tree import (
     LAYOUT_FIELD,
-    Whole,
+    PyTree,
     Wrapped,
     describe,
     flatten,
@@ -25,7 +33,24 @@ from functad.tree import (
 )
 
 
-class Ragged(Opaque, Wrapped):
+@dataclasses.dataclass(frozen=True, eq=False)
+class InnerList:
+    """One item's list, as the map at `depth` sees it: number `item` of the `lists` of all items."""
+
+    item: jax.Array = dataclasses.field(metadata=LAYOUT_FIELD)
+    lists: Lists
+    depth: int = static_field()
+
+    @property
+    def own(self) -> bool:
+        """Whether this is a list of the innermost map, and not of one further out.
+
+        A custom derivative rule may be traced after its map has ended, and so at a lesser depth.
+        """
+        return self.depth >= _scope.depth()
+
+
+class Ragged(OpaqueList, Wrapped):
     """A list of structs, stored as flat columns. Make one with `fd.pack` or `fd.batches`.
 
     It is a pytree, and the `seq` functions compute on it. Outside `jit` it also has `len`,
@@ -35,7 +60,9 @@ class Ragged(Opaque, Wrapped):
     __slots__ = ()
 
     @staticmethod
-    def from_lengths(values: Any, lengths: Any, *, longest: int | None = None) -> "Ragged":
+    def from_lengths(
+        values: PyTree, lengths: ArrayLike | Sequence[int], *, longest: int | None = None
+    ) -> "Ragged":
         """Return a list of lists from data that is already flat.
 
         Args:
@@ -48,54 +75,48 @@ class Ragged(Opaque, Wrapped):
         >>> fd.unpack(fd.Ragged.from_lengths(np.arange(3.0), [2, 0, 1]))
         [[0.0, 1.0], [], [2.0]]
         """
-        from functad.seq._from_lengths import from_lengths
-
-        return from_lengths(values, lengths, longest)
-
-    def _known(self, use: str, instead: str) -> Lists:
-        lists = None if isinstance(self, Inner) else unwrap(self)
-        if lists is None or (is_tracer(lists.offsets) and not lists.full):
-            raise TypeError(
-                f"Cannot use {use} on a traced Ragged, whose length is not known while tracing. "
-                f"Use {instead}."
-            )
-        return lists
+        if isinstance(values, Ragged):
+            values = contents(values)
+            if not isinstance(values, Lists) or values.sharded:
+                raise TypeError(
+                    "from_lengths takes a whole Ragged, outside seq.map and on one device."
+                )
+        return on_device(from_lengths(values, lengths, longest))
 
     def __len__(self) -> int:
-        lists = self._known("len()", "seq.length")
+        lists = known(self, "len()", "seq.length")
         return lists.capacity if lists.full else int(np.asarray(lists.offsets)[..., -1].sum())
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Ragged | list):
             self._refuse()
-        self._known("`==`", "seq.map on the elements, or seq.length")
+        known(self, "`==`", "seq.map on the elements, or seq.length")
         return unpack(self) == list(other)
 
     __hash__ = object.__hash__  # type: ignore
 
     def __bool__(self) -> bool:
-        self._known("`if`", "seq.length(xs) > 0, with fd.match or jnp.where")
+        known(self, "`if`", "seq.length(xs) > 0, with fd.match or jnp.where")
         return len(self) > 0
 
     def __iter__(self) -> Iterator[Any]:
-        self._known("`for`", "seq.map, seq.sum or seq.scan")
+        known(self, "`for`", "seq.map, seq.sum or seq.scan")
         return iter(unpack(self))
 
-    def __getitem__(self, index: Any) -> Any:
-        lists = self._known("indexing", "seq.take")
+    def __getitem__(self, index: int | slice) -> Any:
+        lists = known(self, "indexing", "seq.take")
         if isinstance(index, slice) or lists.sharded or any(map(is_tracer, self._leaves)):
             return unpack(self)[index]
-        row = np.array([range(len(self))[index]])
-        exact = lambda old, lengths: (int(lengths.sum()), old.longest)
-        return _elements(gather(on_host(lists).values, row, np.array([True]), exact), 1)[0]
+        slot = np.array([range(len(self))[index]])
+        return elements_of(gather(on_host(lists).values, slot, np.array([True]), _exact), 1)[0]
 
     def __repr__(self) -> str:
         try:
             length = len(self)
-        except (TypeError, AttributeError, IndexError):
+        except (TypeError, AttributeError, IndexError):  # Traced, or JAX's placeholders as leaves.
             length = "?"
         leaves = zip(self._treedef.paths, self._leaves, self._treedef.layout, strict=True)
-        columns = [f"{_short(show('', p))}: {describe(x)}" for p, x, lay in leaves if not lay]
+        columns = [f"{_short(show('', p))}: {describe(x)}" for p, x, layout in leaves if not layout]
         return f"Ragged({', '.join([f'length={length}', *columns])})"
 
     def _advice(self) -> str:
@@ -109,113 +130,92 @@ def _short(path: str) -> str:
     return path.replace(".lists", "").replace(".values", "[:]")
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Row:
-    """The list `item` of `lists`, as the map at `depth` sees it."""
-
-    item: Any = dataclasses.field(metadata=LAYOUT_FIELD)
-    lists: Lists
-    depth: int = static_field()
-
-    @property
-    def own(self) -> bool:
-        """Whether each lane of the innermost map has its own list, and not one of an outer map.
-
-        A custom derivative rule is traced after its map has ended, and so at a lesser depth.
-        """
-        return self.depth >= _scope.depth()
+def _exact(old: Lists, lengths: Array) -> tuple[int, int]:
+    return int(lengths.sum()), old.longest
 
 
-class Inner(Ragged, Whole):
-    """An item's list inside `seq.map`. Its columns are those of all items, so they stay hidden."""
-
-    __slots__ = ("_held",)
-
-    @property
-    def _leaves(self) -> Any:
-        _scope.note(self._held[0], self._held[1:], self._treedef.root[2][-1][2])
-        return self._held
-
-    @_leaves.setter
-    def _leaves(self, leaves: Any) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
-        self._held = leaves
-
-    def _map(self, fn: Callable[..., Any], *rest: Any) -> Any:
-        from functad import seq, tree
-
-        lists = [x for x in rest if isinstance(x, Ragged)]
-
-        def one(x: Any, *others: Any) -> Any:
-            given = iter(others)
-            return tree.map(fn, x, *(next(given) if isinstance(y, Ragged) else y for y in rest))
-
-        return seq.map(one, self, *lists)
-
-
-def ragged(data: Lists | Row) -> Ragged:
-    if isinstance(data, Row):
-        return Inner._of(*flatten(data))
-    return Ragged._of(*flatten(dataclasses.replace(data, rank=_first_float(data)[0])))
-
-
-def _first_float(lists: Lists) -> tuple[int | None, tuple[int, ...], int]:
-    """Of the first float column: the rank of one element, its whole shape, and its capacity."""
-    for x in flatten(lists.values, is_lists)[0]:
-        if is_lists(x) and (found := _first_float(x))[0] is not None:
-            return found
-        if not is_lists(x) and is_inexact(x):
-            return np.ndim(x) - lists.owner.ndim, np.shape(x), lists.capacity
-    return None, (), 0
-
-
-def is_ragged(x: Any) -> bool:
+def is_ragged(x: object) -> bool:
     return isinstance(x, Ragged)
 
 
-def contents(xs: Ragged) -> Lists | Row:
-    """What is inside, checked for the extra axes that `vmap` and Jacobians add."""
+def ragged(lists: Lists) -> Ragged:
+    first = _first_float(lists)
+    return Ragged._of(*flatten(dataclasses.replace(lists, rank=first.rank if first else None)))
+
+
+def on_device(lists: Lists, sharding: jax.sharding.Sharding | None = None) -> Ragged:
+    """As `ragged`, with the NumPy arrays moved to a device, or all arrays to a `sharding`."""
+    leaves, treedef = jax.tree.flatten(ragged(lists))
+    moving = [i for i, x in enumerate(leaves) if isinstance(x, np.ndarray) or sharding]
+    with jax.ensure_compile_time_eval():  # Lengths that are known stay known under jit.
+        moved = jax.device_put([leaves[i] for i in moving], sharding)
+    for i, x in zip(moving, moved, strict=True):
+        leaves[i] = x
+    return treedef.unflatten(leaves)
+
+
+def known(xs: Ragged, use: str, instead: str) -> Lists:
+    """The lists of a `Ragged`, for a `use` that needs to know its length while tracing."""
+    lists = unwrap(xs)
+    if isinstance(lists, InnerList) or (is_tracer(lists.offsets) and not lists.full):
+        raise TypeError(
+            f"Cannot use {use} on a traced Ragged, whose length is not known while tracing. "
+            f"Use {instead}."
+        )
+    return lists
+
+
+def contents(xs: Ragged) -> Lists | InnerList:
+    """What a `Ragged` holds. JAX may have changed its leaves, so they are checked first."""
     xs._treedef.check_static("The Ragged", hashable=False)  # Such as tensors, from the bridge.
     data = unwrap(xs)
-    lists = data.lists if isinstance(data, Row) else data
-    rank, shape, capacity = _first_float(lists)
-    grown = (
-        None not in (rank, lists.rank)
-        and rank > lists.rank
-        and shape[rank - lists.rank] == capacity
-    )
-    if grown or lists.owner.ndim != 1 + lists.sharded or not _well_formed(lists):
+    lists = data.lists if isinstance(data, InnerList) else data
+    if _has_grown(lists) or lists.owner.ndim != 1 + lists.sharded or not _is_aligned(lists):
         raise ValueError(
             "This Ragged has extra leading axes, from vmap or a Jacobian, or its columns changed "
             "length. Use it under fd.vmap, or pick one entry: fd.tree.map(lambda x: x[i], ...) "
             "for a Jacobian, jax.tree.map for the result of vmap."
         )
-    return data if isinstance(data, Row) else dataclasses.replace(data, rank=None)
+    return data if isinstance(data, InnerList) else dataclasses.replace(data, rank=None)
 
 
-def _well_formed(lists: Lists) -> bool:
+class _FloatColumn(NamedTuple):
+    rank: int  # Of one element.
+    shape: tuple[int, ...]
+    capacity: int
+
+
+def _first_float(lists: Lists) -> _FloatColumn | None:
+    for x in flatten(lists.values, is_lists)[0]:
+        if is_lists(x):
+            if found := _first_float(x):
+                return found
+        elif is_inexact(x):
+            return _FloatColumn(np.ndim(x) - lists.owner.ndim, np.shape(x), lists.capacity)
+    return None
+
+
+def _has_grown(lists: Lists) -> bool:
+    """Whether the float columns have gained axes in front, as those of a Jacobian have.
+
+    A Jacobian keeps the offsets as they are, so with as many outputs as slots it is aligned too.
+    The columns may gain axes behind, from `fd.tree.map`, and only the shape tells the two apart.
+    """
+    first = _first_float(lists)
+    if first is None or lists.rank is None or first.rank <= lists.rank:
+        return False
+    return first.shape[first.rank - lists.rank] == first.capacity
+
+
+def _is_aligned(lists: Lists) -> bool:
+    """Whether every column has one entry a slot."""
     leading = lists.owner.shape
     return all(
-        x.rows == lists.capacity and _well_formed(x)
+        x.rows == lists.capacity and _is_aligned(x)
         if is_lists(x)
         else np.shape(x)[: len(leading)] == leading
         for x in flatten(lists.values, is_lists)[0]
     )
-
-
-def on_device(lists: Lists, sharding: Any = None) -> Ragged:
-    whole = ragged(lists)
-    leaves, treedef = whole._leaves, whole._treedef
-    pending = [i for i, x in enumerate(leaves) if isinstance(x, np.ndarray) or sharding]
-    with jax.ensure_compile_time_eval():  # Known lengths stay known under jit.
-        moved = dict(
-            zip(pending, jax.device_put([leaves[i] for i in pending], sharding), strict=True)
-        )
-    return Ragged._of([moved.get(i, x) for i, x in enumerate(leaves)], treedef)
-
-
-def on_host(lists: Any) -> Any:
-    leaves, treedef = flatten(lists)
-    return treedef.unflatten(x if is_tracer(x) or is_key(x) else np.asarray(x) for x in leaves)
 
 
 def unpack(ragged: Ragged) -> list[Any]:
@@ -229,45 +229,11 @@ def unpack(ragged: Ragged) -> list[Any]:
     """
     if not isinstance(ragged, Ragged):
         raise TypeError(f"unpack takes a Ragged, but got {describe(ragged)}.")
-    lists = on_host(ragged._known("fd.unpack", "seq.map, and unpack the result outside jit"))
+    lists = on_host(known(ragged, "fd.unpack", "seq.map, and unpack the result outside jit"))
     if np.ndim(lists.offsets) == 1:
         contents(ragged)
-        return _elements(lists.values, len(ragged))
+        return elements_of(lists.values, len(ragged))
+    # The first axis is that of the shards, whose lists are joined, or that of a `vmap`.
     leaves, treedef = flatten(dataclasses.replace(lists, sharded=False))
     parts = [unpack(Ragged._of(part, treedef)) for part in zip(*leaves, strict=True)]
     return list(itertools.chain(*parts)) if lists.sharded and lists.offsets.ndim == 2 else parts
-
-
-def _elements(values: Any, count: int) -> list[Any]:
-    """The first `count` rows of a struct of columns."""
-    leaves, treedef = flatten(values, _is_packed)
-    columns = [_column(x, count) for x in leaves]
-    return [treedef.unflatten(row[1:]) for row in zip(range(count), *columns, strict=True)]
-
-
-def _column(x: Any, count: int) -> list[Any]:
-    if isinstance(x, Code | Text) and x.cls is None:
-        return [None] * count
-    if _is_packed(x) and is_tracer(flatten(x)[0][0]):
-        raise TypeError("Cannot unpack a traced Ragged. Use seq.map, or unpack it outside jit.")
-    if isinstance(x, Text):
-        return x.decode(count)
-    if isinstance(x, Code):
-        return list(map(list(x.cls).__getitem__, x.code[:count].tolist()))
-    if isinstance(x, Tagged):
-        cases = [_elements(case, count) for case in x.cases]
-        return [cases[tag][i] for i, tag in enumerate(x.tag[:count].tolist())]
-    if isinstance(x, Lists):
-        ends = x.offsets[: count + 1].tolist()
-        if x.kind is np.ndarray and hasattr(x.values, "dtype"):
-            return [x.values[a:b].copy() for a, b in itertools.pairwise(ends)]
-        flat, kind = _elements(x.values, ends[-1]), tuple if x.kind is tuple else list
-        return [kind(flat[a:b]) for a, b in itertools.pairwise(ends)]
-    if not isinstance(x, np.ndarray):
-        return list(x[:count])
-    plain = x.ndim == 1 and (x.dtype.kind == "b" or x.dtype.itemsize >= 4)
-    return x[:count].tolist() if plain else list(x[:count].copy())
-
-
-def _is_packed(x: Any) -> bool:
-    return isinstance(x, Lists | Code | Tagged | Text)

@@ -1,43 +1,61 @@
-"""List functions that move elements and compute nothing."""
+"""List functions that move elements and compute nothing.
+
+Inside a map, `filter` and `flatten` rewrite the offsets and the columns of all items at once. That
+involves no item number, so they need no collective: the map's `vmap` leaves it unbatched.
+"""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
+from functad import tree
+from functad.core import cast, is_narrow, widen
 from functad.seq import _forms
+from functad.seq._casts import as_array, as_index, promotable
 from functad.seq._columns import (
+    Array,
     Lists,
+    arange,
     at,
-    dense,
     gather,
     has_lists,
     is_lists,
+    is_symbolic,
     lay_out,
     map_columns,
+    on_host,
+    one_list,
     span,
 )
-from functad.seq._map import map as seq_map
-from functad.seq._pack import columns_of
-from functad.seq._ragged import Ragged, Row, is_ragged, on_device, on_host, ragged
+from functad.seq._forms import AnyList
+from functad.seq._map import in_place_of, map_lists
+from functad.seq._ragged import InnerList, Ragged, is_ragged, known, on_device, ragged
+from functad.seq._to_columns import columns_of
 from functad.seq._values import Code, Text
-from functad.tree import describe, is_tracer, unwrap
-from functad.tree import flatten as flatten_struct
+from functad.seq._zip import zipped
+from functad.tree import PyTree, describe, is_tracer, unwrap
 
 
-def length(xs: Any) -> Any:
+def length(xs: AnyList) -> Any:
     """The number of elements: an int for a list or an array, an int32 scalar for a `Ragged`."""
     _forms.check_list(xs, "seq.length")
     if _forms.is_sharded(xs):
         return unwrap(xs).offsets[:, -1].sum()
-    return jnp.int32(_forms.length_of(_forms.form_of(xs, ""))) if is_ragged(xs) else len(xs)
+    if is_ragged(xs):
+        return jnp.asarray(_forms.length_of(_forms.form_of(xs, "seq.length")), np.int32)
+    return _forms.static_length(xs)
 
 
-def take(xs: Any, i: Any) -> Any:
+def take(xs: AnyList, i: PyTree) -> PyTree:
     """Return element `i` of this list, counting from the end if it is negative.
 
     Out of range, a known index raises `IndexError`. A traced one gives NaN, as `jnp.take` does,
@@ -48,32 +66,53 @@ def take(xs: Any, i: Any) -> Any:
     [2.0, nan, 5.0]
     """
     _forms.check_list(xs, "seq.take")
-    if _forms.is_python(i) or is_ragged(i) or (_forms.is_array(i) and i.ndim):
-        return seq_map(lambda j: take(xs, j), i)
+    if _forms.is_list(i):
+        return _take_each(xs, i)
+    if is_symbolic(i):
+        i = jnp.asarray(i)
     if not (type(i) is int or (hasattr(i, "dtype") and jnp.issubdtype(i.dtype, jnp.integer))):
         raise TypeError(
             f"seq.take needs an integer index, but got {describe(i)}. For an enum, use fd.ordinal."
         )
     size = length(xs)
-    if not (is_tracer(i) or is_tracer(size)) and not -int(size) <= int(i) < int(size):
-        raise IndexError(f"seq.take: index {i} is outside a list of {size} elements.")
-    if not is_ragged(xs) and not is_tracer(i):
-        return xs[int(i)]
-    if _forms.is_python(xs) and not xs:
+    if not (is_tracer(i) or is_tracer(size) or is_symbolic(size)):
+        if not -int(size) <= int(i) < int(size):
+            raise IndexError(f"seq.take: index {i} is outside a list of {size} elements.")
+        if not is_ragged(xs):
+            return xs[int(i)]
+    if _forms.is_empty_python(xs):
         raise IndexError("seq.take: the list is empty, so every index is outside it.")
-    if _forms.is_array(xs) and len(xs):
-        return jnp.asarray(xs).at[i].get(mode="fill")
+    index = as_index(i)  # A narrow index would wrap round when the length is added to it.
+    if _forms.is_array(xs) and size != 0:
+        return as_array(xs, "xs").at[index].get(mode="fill")
     form = _forms.form_of(xs, "seq.take")
 
-    def pick() -> Any:
+    def own_element() -> PyTree:
         start, size = span(_forms.lists_of(form), _forms.row_of(form))
-        j = jnp.where(i < 0, size + i, i)
+        j = jnp.where(index < 0, size + index, index)
         return _forms.element(_forms.lists_of(form), start + j, (j >= 0) & (j < size))
 
-    return _forms.read(form, pick)
+    return _forms.read(form, own_element)
 
 
-def filter(keep: Callable[[Any], Any], xs: Any) -> Any:
+def _take_each(xs: AnyList, indices: AnyList) -> AnyList:
+    if isinstance(indices, np.ndarray) and indices.dtype.kind in "iu":
+        indices = as_index(indices)
+    leaves, treedef = tree.flatten(xs)
+    needs_widening = [is_tracer(x) and is_narrow(x) for x in leaves]
+    if not (_forms.is_python(indices) and any(needs_widening)):
+        return map_lists(functools.partial(take, xs), indices)
+    # In a Python loop, JAX would add the gradients of repeated indices in the elements' own dtype.
+    pairs = zip(leaves, needs_widening, strict=True)
+    widened = treedef.unflatten([widen(x) if flag else x for x, flag in pairs])
+
+    def narrow_again(x: jax.Array, original: jax.Array) -> jax.Array:
+        return cast(x, original.dtype) if is_narrow(original) else x
+
+    return [tree.map(narrow_again, take(widened, i), take(xs, i)) for i in indices]
+
+
+def filter(keep: Callable[[Any], ArrayLike], xs: AnyList) -> AnyList:
     """Return the elements for which `keep(x)` is true, in order.
 
     Where the answers are traced, the result is a `Ragged`, also for a list or an array.
@@ -81,39 +120,39 @@ def filter(keep: Callable[[Any], Any], xs: Any) -> Any:
     >>> fd.unpack(fd.seq.filter(lambda x: x > 0, fd.pack([1.0, -2.0, 3.0])))
     [1.0, 3.0]
     """
+    _forms.check_list(xs, "seq.filter")
     if _forms.is_sharded(xs):
-        return _forms.by_shard(lambda part: filter(keep, part), xs)
+        return _forms.by_shard(functools.partial(filter, keep), xs)
 
-    def decide(x: Any) -> Any:
-        answer = keep(x)
-        if hasattr(answer, "shape") and answer.shape:
+    def decide(x: PyTree) -> ArrayLike:
+        answer: Any = keep(x)
+        if getattr(answer, "shape", ()):
             raise TypeError(
                 f"seq.filter needs one bool an element, but got {describe(answer)}. "
                 "Reduce it with jnp.all or jnp.any."
             )
         return answer.astype(bool) if hasattr(answer, "shape") else bool(answer)
 
-    _forms.check_list(xs, "seq.filter")
-    answers = seq_map(decide, xs)
+    answers = map_lists(decide, xs, what="The function of seq.filter")
     if _forms.is_python(xs) and not any(map(is_tracer, answers)):
         return list(itertools.compress(xs, answers))
     if _forms.is_array(answers) and not is_tracer(answers):
         return xs[np.asarray(answers)]
-    form = _forms.zipped([_forms.form_of(x, "seq.filter") for x in (answers, xs)], "seq.filter")
+    form = zipped([_forms.form_of(each, "seq.filter") for each in (answers, xs)], "seq.filter")
     lists = _forms.lists_of(form)
-    chosen = lists.values[0] & lists.valid
-    before = jnp.concatenate([jnp.zeros(1, np.int32), jnp.cumsum(chosen, dtype=np.int32)])
-    (index,) = jnp.nonzero(chosen, size=lists.capacity)
+    kept, values = lists.values
+    kept = kept & lists.valid
+    # The number of elements kept before a list's old start is its new start.
+    before = jnp.concatenate([jnp.zeros(1, np.int32), jnp.cumsum(kept, dtype=np.int32)])
+    (index,) = jnp.nonzero(kept, size=lists.capacity)
     valid = jnp.arange(lists.capacity) < before[-1]
     owner = jnp.where(valid, at(lists.owner, index), lists.rows)
-    values = gather(lists.values[1], index, valid)
-    kind = _forms.lists_of(_forms.form_of(xs, "")).kind if is_ragged(xs) else list
-    return _forms.holding(
-        form, Lists(at(before, lists.offsets), owner, values, lists.longest, kind)
-    )
+    values = gather(values, index, valid)
+    kind = _forms.lists_of(unwrap(xs)).kind if is_ragged(xs) else list
+    return in_place_of(form, Lists(at(before, lists.offsets), owner, values, lists.longest, kind))
 
 
-def flatten(xss: Any) -> Any:
+def flatten(xss: AnyList) -> AnyList:
     """Return a list of lists as one list.
 
     >>> fd.unpack(fd.seq.flatten(fd.pack([[1.0, 2.0], [], [3.0]])))
@@ -123,64 +162,77 @@ def flatten(xss: Any) -> Any:
     if _forms.is_sharded(xss):
         return _forms.by_shard(flatten, xss)
     if _forms.is_python(xss):
-        for xs in xss:
-            _forms.check_list(xs, "Each element of seq.flatten's list")
-        if any(map(is_ragged, xss)):
-            return _concatenate([xs for xs in xss if is_ragged(xs) or len(xs)])
-        if xss and all(map(_forms.is_array, xss)):
-            return jnp.concatenate([xs for xs in xss if len(xs)] or list(xss[:1]))
-        return list(itertools.chain.from_iterable(xss))
+        return _flatten_python(xss)
     if _forms.is_array(xss) and xss.ndim > 1:
         return xss.reshape(xss.shape[0] * xss.shape[1], *xss.shape[2:])
     form = _forms.form_of(xss, "seq.flatten")
     outer = _forms.lists_of(form)
-    if _forms.is_python(outer.values):
-        if not outer.values:
-            return []
-        return flatten(seq_map(lambda xs: ragged(_forms.form_of(xs, "")), xss))
-    if _forms.is_array(outer.values) and outer.values.ndim > 1:
-        return flatten(seq_map(lambda xs: ragged(_forms.form_of(xs, "")), xss))
     inner = outer.values
+    if _forms.is_empty_python(inner):
+        return []
+    if _forms.is_python(inner) or (_forms.is_array(inner) and inner.ndim > 1):
+        # Inner lists of one length are stored as a tuple of columns, or as an axis of one column.
+        return flatten(map_lists(lambda xs: ragged(_forms.alone(_forms.form_of(xs, ""))), xss))
     if not is_lists(inner):
         raise TypeError(
             "seq.flatten takes a list of lists, but these elements are not lists. "
             "Pick the inner list with seq.map first."
         )
+    # The elements stay in their slots, and only change owners.
     owner = jnp.where(inner.valid, at(outer.owner, inner.owner), outer.rows)
-    longest = (
-        inner.capacity if outer.rows == 1 else min(inner.capacity, outer.longest * inner.longest)
-    )
+    longest = inner.capacity
+    if outer.rows != 1:
+        longest = jax.core.min_dim(longest, outer.longest * inner.longest)
     offsets = at(inner.offsets, outer.offsets)
-    return _forms.holding(form, Lists(offsets, owner, inner.values, longest, inner.kind))
+    return in_place_of(form, Lists(offsets, owner, inner.values, longest, inner.kind))
 
 
-def _concatenate(xss: list[Any]) -> Ragged:
+def _flatten_python(xss: Sequence[AnyList]) -> AnyList:
+    for xs in xss:
+        _forms.check_list(xs, "Each element of seq.flatten's list")
+    filled = [xs for xs in xss if is_ragged(xs) or _forms.static_length(xs) != 0]
+    if any(map(is_ragged, xss)):
+        return _concatenate(filled)
+    if xss and all(map(_forms.is_array, xss)):
+        return _join_arrays(filled or xss[:1])
+    return list(itertools.chain.from_iterable(xss))
+
+
+def _join_arrays(arrays: Sequence[Array]) -> jax.Array:
+    name = "A list in seq.flatten"
+    return jnp.concatenate(promotable([as_array(x, name) for x in arrays], name))
+
+
+def _concatenate(xss: Sequence[AnyList]) -> Ragged:
+    """Lists of which some are packed, one after another."""
     forms = [_forms.form_of(xs, "seq.flatten") for xs in xss]
-    first = forms[0]
-    flat = all(isinstance(f, Row) and f.depth == getattr(first, "depth", None) for f in forms)
-    parts = [_forms.lists_of(f) if flat else _forms.alone(f) for f in forms]
-    columns, treedefs = zip(*(flatten_struct(part.values) for part in parts), strict=True)
+    depths = {form.depth if isinstance(form, InnerList) else None for form in forms}
+    flat = len(depths) == 1 and None not in depths
+    parts = [_forms.lists_of(form) if flat else _forms.alone(form) for form in forms]
+    columns, treedefs = zip(*(tree.flatten(part.values) for part in parts), strict=True)
     if len(set(treedefs)) > 1 or has_lists(parts[0].values):
         raise TypeError(
             "seq.flatten joins packed lists only if their elements have one structure, with no "
             "lists inside. Pick what you need from each with seq.map first."
         )
-    new = lay_out(
-        sum(part.lengths for part in parts),
-        sum(part.capacity for part in parts),
-        None,
-        sum(part.longest for part in parts),
-    )
-    index, position, base = 0, new.positions, 0
+    lengths = functools.reduce(operator.add, [part.lengths for part in parts])
+    capacity = sum(part.capacity for part in parts)
+    new = lay_out(lengths, capacity, None, sum(part.longest for part in parts))
+    # Join the columns whole, and find each new slot's place in them. `position` counts from the
+    # start of the current part, so the last part in which it is not negative holds the element.
+    index = np.zeros((), np.int32)
+    start = 0
+    position = new.positions
     for part in parts:
-        index = jnp.where(position >= 0, base + at(part.offsets, new.owner) + position, index)
-        position, base = position - at(part.lengths, new.owner), base + part.capacity
-    joined = treedefs[0].unflatten(map(jnp.concatenate, zip(*columns, strict=True)))
+        index = jnp.where(position >= 0, start + at(part.offsets, new.owner) + position, index)
+        position = position - at(part.lengths, new.owner)
+        start += part.capacity
+    joined = treedefs[0].unflatten(map(_join_arrays, zip(*columns, strict=True)))
     new = dataclasses.replace(new, values=gather(joined, index, new.valid))
-    return _forms.holding(first, new) if flat else ragged(new)
+    return in_place_of(forms[0], new) if flat else ragged(new)
 
 
-def stack(xs: Any) -> Any:
+def stack(xs: AnyList) -> PyTree:
     """Return a list as arrays with a first axis: for a list of structs, a struct of arrays.
 
     The length of a `Ragged` must be known, so call this outside `jit`. Inner lists become a
@@ -190,24 +242,34 @@ def stack(xs: Any) -> Any:
     [1.0, 2.0]
     """
     _forms.check_list(xs, "seq.stack")
-    if _forms.is_array(xs) or (_forms.is_python(xs) and not xs):
-        return jnp.asarray(xs)
+    if _forms.is_empty_python(xs):
+        return jnp.zeros(0)
+    if _forms.is_array(xs):
+        return as_array(xs, "xs")
     if is_ragged(xs):
-        xs._known("seq.stack", "seq.map or seq.sum, or return the Ragged and stack it outside jit")
-        values, count = _forms.lists_of(_forms.form_of(on_host(xs), "")).values, len(xs)
+        known(xs, "seq.stack", "seq.map or seq.sum, or return the Ragged and stack it outside jit")
+        values = _forms.lists_of(_forms.form_of(on_host(xs), "seq.stack")).values
+        count = _forms.static_length(xs)
+        if count is None:
+            count = len(xs)
     else:
         values, count = columns_of(xs, "xs")
-    rows, valid = np.arange(count), np.ones(count, bool)
-    inner = lambda x: on_device(dense(gather(x, rows, valid), count))
-    values = map_columns(values, lambda x: jnp.asarray(x[:count]), inner)
-    leaves, treedef = flatten_struct(values, lambda x: isinstance(x, Code | Text | Ragged))
-    plain = lambda x: (
-        x.code if isinstance(x, Code) else x.decode(count) if isinstance(x, Text) else x
-    )
+
+    def inner_lists(lists: Lists) -> Ragged:
+        slots = arange(count)
+        return on_device(one_list(gather(lists, slots, slots >= 0), count))
+
+    def plain(x: object) -> object:
+        if isinstance(x, Text):
+            return x.decode(count)
+        return x.code if isinstance(x, Code) else x
+
+    values = map_columns(values, lambda x: jnp.asarray(x[:count]), inner_lists)
+    leaves, treedef = tree.flatten(values, lambda x: isinstance(x, Code | Text | Ragged))
     return treedef.unflatten(map(plain, leaves))
 
 
-def split_key(key: jax.Array, like: Any) -> Any:
+def split_key(key: jax.Array, like: AnyList) -> AnyList:
     """Return one random key for each element of `like`, the same for a list and its packed form.
 
     A key depends only on `key` and the element's position in its list, so split at each level of
@@ -218,16 +280,19 @@ def split_key(key: jax.Array, like: Any) -> Any:
     True
     """
     _forms.check_list(like, "seq.split_key")
-    if _forms.is_sharded(like):
-        lists = _forms.shards_of(like)
+    return map_lists(functools.partial(jax.random.fold_in, key), _indices(like))
+
+
+def _indices(xs: AnyList) -> AnyList:
+    """`range(len(xs))`, as the same kind of list."""
+    if _forms.is_sharded(xs):
+        lists = _forms.shards_of(xs)
         lengths = lists.offsets[:, -1:]
-        firsts = jnp.cumsum(lengths, axis=0) - lengths + np.arange(lists.capacity, dtype=np.int32)
-        positions = ragged(lists.holding(firsts + jnp.zeros_like(lists.owner)))
-    elif is_ragged(like):
-        form = _forms.form_of(like, "")
-        positions = _forms.holding(
-            form, _forms.lists_of(form).holding(_forms.lists_of(form).positions)
-        )
-    else:
-        positions = (range if _forms.is_python(like) else np.arange)(len(like))
-    return seq_map(lambda i: jax.random.fold_in(key, i), positions)
+        positions = jnp.cumsum(lengths, axis=0) - lengths + arange(lists.capacity)
+        # Adding the zeros gives the positions the sharding of the other columns.
+        return ragged(lists.holding(positions + jnp.zeros_like(lists.owner)))
+    if is_ragged(xs):
+        form = _forms.form_of(xs, "")
+        lists = _forms.lists_of(form)
+        return in_place_of(form, lists.holding(lists.positions))
+    return range(len(xs)) if _forms.is_python(xs) else arange(xs.shape[0])

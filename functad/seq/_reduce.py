@@ -1,29 +1,155 @@
-"""Reductions over a list, and into the elements of another."""
+"""Reductions over a list, and the softmax.
 
-import builtins
-import dataclasses
-import functools
-from typing import Any
+Inside a map, the lists of all items are reduced at once, by a segment sum (or max, or min) over the
+flat column. Each item then reads its own entry. Floats are combined in float32 at least.
+"""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
+from functad import tree
+from functad.core import broadcast_wide, cast, wide, widen
 from functad.seq import _forms
-from functad.seq._columns import Lists, at, dense, where
-from functad.seq._map import map as seq_map
-from functad.seq._ragged import Row, is_ragged, ragged
+from functad.seq._casts import promotable
+from functad.seq._columns import Array, Index, Lists, at, where
+from functad.seq._forms import AnyList
+from functad.seq._map import map_lists
 from functad.seq._values import Opaque, lift
-from functad.tree import Treedef, flatten, is_traced, show
-from functad.tree import map as tree_map
+from functad.tree import PyTree, Treedef, flatten, is_inexact, is_traced, show
 
-_OF_NOTHING = {"sum": 0.0, "mean": 0.0, "max": -np.inf, "min": np.inf}
-_is_packed = lambda x: isinstance(x, Lists | Opaque)
+OF_NOTHING = {"sum": 0.0, "mean": 0.0, "max": -np.inf, "min": np.inf}
+"""The reductions, each with its value for an empty list."""
 
 
-def _numbers(values: Any, caller: str) -> tuple[list[Any], Treedef]:
-    leaves, treedef = flatten(values, _is_packed)
-    odd = [treedef.paths[i] for i, x in enumerate(leaves) if _is_packed(x)]
+def sum(xs: AnyList, initial: PyTree = None) -> PyTree:
+    """Add the elements, leaf by leaf. An empty list gives `initial`, or 0.
+
+    `initial` is only the answer for an empty list: it is not added to the others. An empty Python
+    list has no shape to go by, so its 0 is a scalar.
+
+    >>> fd.unpack(fd.seq.map(fd.seq.sum, fd.pack([[1.0, 2.0], []])))
+    [3.0, 0.0]
+    """
+    return reduce_list("sum", xs, initial)
+
+
+def mean(xs: AnyList, initial: PyTree = None) -> PyTree:
+    """Average the elements, leaf by leaf. An empty list gives `initial`, or 0."""
+    return reduce_list("mean", xs, initial)
+
+
+def max(xs: AnyList, initial: PyTree = None) -> PyTree:
+    """The greatest element, entry by entry. An empty list gives `initial`, or -inf.
+
+    Ties share the gradient equally.
+    """
+    return reduce_list("max", xs, initial)
+
+
+def min(xs: AnyList, initial: PyTree = None) -> PyTree:
+    """The least element, entry by entry. An empty list gives `initial`, or +inf."""
+    return reduce_list("min", xs, initial)
+
+
+def softmax(xs: AnyList) -> AnyList:
+    """The softmax over the elements of this list, leaf by leaf and entry by entry.
+
+    >>> fd.unpack(fd.seq.map(fd.seq.softmax, fd.pack([[1.0, 1.0], [5.0]])))
+    [[0.5, 0.5], [1.0]]
+    """
+    # Subtracting the greatest keeps `exp` finite. It changes no result, so it needs no gradient.
+    top = max(map_lists(lambda x: tree.map(jax.lax.stop_gradient, lift(x)), xs))
+
+    def weight(x: jax.Array, top: jax.Array) -> jax.Array:
+        dtype = wide(_float_dtype(top))  # Unsigned integers would wrap round below the top.
+        return jnp.exp(cast(x, dtype) - cast(top, dtype))
+
+    def share(weight: jax.Array, total: jax.Array, top: jax.Array) -> jax.Array:
+        return cast(weight / total, _float_dtype(top))
+
+    weights = map_lists(lambda x: tree.map(weight, lift(x), top), xs)
+    total = sum(weights)
+    return map_lists(lambda w: tree.map(share, w, total, top), weights)
+
+
+def reduce_list(how: str, xs: AnyList, initial: PyTree) -> PyTree:
+    caller = f"seq.{how}"
+    if _forms.is_empty_python(xs):
+        return lift(OF_NOTHING[how] if initial is None else initial, "initial")
+    if _forms.is_python(xs):
+        leaves, treedef = flatten(stacked(xs, caller))
+        reduced = [getattr(jnp, how)(widen(x), axis=0) for x in leaves]
+        return treedef.unflatten(map(_narrow_again, reduced, leaves))
+    if _forms.is_sharded(xs):
+        lists = _forms.shards_of(xs)
+        leaves, treedef = numbers_of(lists.values, caller)
+        count = lists.offsets[:, -1].sum()
+        owner = lists.owner.reshape(-1)
+        results = [combine(how, x.reshape(-1, *x.shape[2:]), owner, 1, count)[0] for x in leaves]
+    else:
+        form = _forms.form_of(xs, caller)
+        lists = _forms.lists_of(form)
+        leaves, treedef = numbers_of(lists.values, caller)
+        count = _forms.length_of(form)
+
+        def own_entry(x: Array) -> jax.Array:
+            of_all = combine(how, x, lists.owner, lists.rows, lists.lengths, ordered=True)
+            return at(of_all, _forms.row_of(form))
+
+        results = _forms.read(form, lambda: [own_entry(x) for x in leaves])
+    result = treedef.unflatten(results)
+    return result if initial is None else or_initial(result, count, initial)
+
+
+def combine(
+    how: str, x: Array, ids: Array, size: int, counts: Array, ordered: bool = False
+) -> jax.Array:
+    """`size` entries, each of which combines the `counts` entries of `x` that have its id.
+
+    An entry whose id is `size` is left out.
+    """
+    if how == "mean":
+        dtype = _float_dtype(x)
+    else:  # `jnp.sum` widens bools and small integers.
+        dtype = jax.eval_shape(jnp.sum, x).dtype if how == "sum" else x.dtype
+    x = jnp.asarray(x).astype(wide(dtype))
+    name = "sum" if how == "mean" else how
+    if size == 1:  # A plain reduction is faster than a scatter.
+        result = getattr(jnp, name)(where(ids == 0, x, _identity(how, x.dtype)), 0, keepdims=True)
+    else:
+        result = getattr(jax.ops, f"segment_{name}")(x, ids, size, indices_are_sorted=ordered)
+    if how == "mean":
+        result = result / jnp.maximum(counts, 1).reshape(-1, *[1] * (x.ndim - 1)).astype(x.dtype)
+    elif how != "sum" and _lacks_infinity(dtype):  # The cast would make NaN of an empty list's.
+        result = jnp.where(
+            jnp.isinf(result), jnp.sign(result) * float(jnp.finfo(dtype).max), result
+        )
+    return result.astype(dtype)
+
+
+def or_initial(result: PyTree, count: Index, initial: PyTree) -> PyTree:
+    """`initial` if `count` is zero, and else the result, in a dtype that holds both."""
+    leaves, treedef = flatten(result)
+    defaults = treedef.flatten_up_to(lift(initial, "initial"), "initial", is_traced)
+
+    def choose(default: jax.Array, x: jax.Array) -> jax.Array:
+        default, x = promotable([default, x], "initial")
+        shape = jnp.broadcast_shapes(default.shape, x.shape)
+        return jnp.where(count == 0, broadcast_wide(default, shape), x)
+
+    return treedef.unflatten(map(choose, defaults, leaves))
+
+
+def numbers_of(values: PyTree, caller: str) -> tuple[list[Array], Treedef]:
+    """The leaves of an element, or of a struct of columns, which must all be numbers."""
+
+    def is_packed(x: object) -> bool:
+        return isinstance(x, Lists | Opaque)
+
+    leaves, treedef = flatten(values, is_packed)
+    odd = [treedef.paths[i] for i, x in enumerate(leaves) if is_packed(x)]
     odd += [path for path, x, kept in treedef.statics() if x is not None and not kept]
     if odd:
         raise TypeError(
@@ -33,199 +159,49 @@ def _numbers(values: Any, caller: str) -> tuple[list[Any], Treedef]:
     return leaves, treedef
 
 
-def _stacked(xs: Any, caller: str) -> Any:
-    """A Python list as columns. Scalars broadcast, since an empty inner list sums to one."""
-    first, treedef = _numbers(lift(xs[0]), caller)
+def stacked(xs: AnyList, caller: str) -> PyTree:
+    """A Python list as columns. Scalars broadcast, since an empty inner list sums to a scalar."""
+    first, treedef = numbers_of(lift(xs[0], "xs[0]"), caller)
     rows = [first]
     for i in range(1, len(xs)):
-        leaves, other = _numbers(lift(xs[i]), caller)
-        same = other == treedef
+        leaves, other = numbers_of(lift(xs[i], f"xs[{i}]"), caller)
+        same = other == treedef  # If not, dicts may still differ only in their order.
         rows.append(leaves if same else treedef.flatten_up_to(other.unflatten(leaves), f"xs[{i}]"))
-        if len(leaves) != len(first) or not all(builtins.map(is_traced, rows[-1])):
+        if len(leaves) != len(first) or not all(map(is_traced, rows[-1])):
             raise ValueError(
                 f"{caller}: xs[{i}] and xs[0] hold numbers in different places. Give all elements "
                 "one structure; for the reduction of an empty inner list, pass `initial`."
             )
     columns = []
-    for k, column in enumerate(zip(*rows, strict=True)):
+    for path, column in zip(treedef.paths, zip(*rows, strict=True), strict=True):
         shapes = {x.shape for x in column} - {()}
         if len(shapes) > 1:
             raise ValueError(
-                f"{caller}: {show('xs[i]', treedef.paths[k])} has shapes {sorted(shapes)}. "
+                f"{caller}: {show('xs[i]', path)} has shapes {sorted(shapes)}. "
                 "Give all elements one shape, or reduce each with seq.map first."
             )
         shape = next(iter(shapes), ())
-        columns.append(jnp.stack([jnp.broadcast_to(x, shape) for x in column]))
+        entries = promotable(column, show("xs[i]", path))
+        columns.append(jnp.stack([broadcast_wide(x, shape) for x in entries]))
     return treedef.unflatten(columns)
 
 
-def _identity(how: str, dtype: Any) -> Any:
+def _narrow_again(result: jax.Array, x: jax.Array) -> jax.Array:
+    return cast(result, x.dtype) if is_inexact(x) else result
+
+
+def _float_dtype(x: Array) -> DTypeLike:
+    return x.dtype if is_inexact(x) else jnp.result_type(float)
+
+
+def _lacks_infinity(dtype: DTypeLike) -> bool:
+    """As most 8-bit floats do."""
+    return jnp.issubdtype(dtype, jnp.floating) and not np.isinf(np.float32(np.inf).astype(dtype))
+
+
+def _identity(how: str, dtype: DTypeLike) -> jax.Array | bool:
     if how in ("sum", "mean") or jnp.issubdtype(dtype, jnp.inexact):
-        return jnp.array(_OF_NOTHING[how]).astype(dtype)
+        return jnp.array(OF_NOTHING[how]).astype(dtype)
     if dtype == jnp.bool_:
         return how == "min"
     return jnp.array(jnp.iinfo(dtype).min if how == "max" else jnp.iinfo(dtype).max, dtype)
-
-
-def _combine(how: str, x: Any, ids: Any, size: int, counts: Any, ordered: bool = False) -> Any:
-    """[size]: the rows of `x` combined at their `ids`. An id of `size` is left out."""
-    dtype = x.dtype
-    if how == "mean" and not jnp.issubdtype(dtype, jnp.inexact):
-        dtype = jnp.result_type(float)
-    elif how == "sum":
-        dtype = jax.eval_shape(jnp.sum, x).dtype
-    # Half-precision sums stall after a few hundred terms.
-    wide = jnp.promote_types(dtype, np.float32) if jnp.issubdtype(dtype, jnp.floating) else dtype
-    x, name = jnp.asarray(x).astype(wide), "sum" if how == "mean" else how
-    if size == 1:
-        out = getattr(jnp, name)(where(ids == 0, x, _identity(how, wide)), axis=0, keepdims=True)
-    else:
-        out = getattr(jax.ops, f"segment_{name}")(x, ids, size, indices_are_sorted=ordered)
-    if how == "mean":
-        out = out / jnp.maximum(counts, 1).reshape(-1, *[1] * (x.ndim - 1)).astype(wide)
-    return out.astype(dtype)
-
-
-def _reduce(how: str, xs: Any, initial: Any) -> Any:
-    caller = f"seq.{how}"
-    if _forms.is_python(xs):
-        if not xs:
-            return lift(_OF_NOTHING[how] if initial is None else initial)
-        leaves, treedef = flatten(_stacked(xs, caller))
-        return treedef.unflatten([getattr(jnp, how)(x, axis=0) for x in leaves])
-    if _forms.is_sharded(xs):
-        lists = _forms.shards_of(xs)
-        leaves, treedef = _numbers(lists.values, caller)
-        count, ids = lists.offsets[:, -1].sum(), lists.owner.reshape(-1)
-        merged = [x.reshape(-1, *x.shape[2:]) for x in leaves]
-        results = [_combine(how, x, ids, 1, count)[0] for x in merged]
-    else:
-        form = _forms.form_of(xs, caller)
-        lists, row, count = _forms.lists_of(form), _forms.row_of(form), _forms.length_of(form)
-        leaves, treedef = _numbers(lists.values, caller)
-        one = lambda x: at(_combine(how, x, lists.owner, lists.rows, lists.lengths, True), row)
-        results = _forms.read(form, lambda: [one(x) for x in leaves])
-    result = treedef.unflatten(results)
-    return result if initial is None else _or_initial(result, count, initial)
-
-
-def _or_initial(result: Any, count: Any, initial: Any) -> Any:
-    leaves, treedef = flatten(result)
-    defaults = treedef.flatten_up_to(lift(initial), "initial", is_traced)
-    return treedef.unflatten(
-        jnp.where(count == 0, d, x) for d, x in zip(defaults, leaves, strict=True)
-    )
-
-
-def sum(xs: Any, initial: Any = None) -> Any:
-    """Add the elements, leaf by leaf. An empty list gives `initial`, or 0.
-
-    `initial` is only the answer for an empty list: it is not added to the others. An empty Python
-    list has no shape to go by, so its 0 is a scalar.
-
-    >>> fd.unpack(fd.seq.map(fd.seq.sum, fd.pack([[1.0, 2.0], []])))
-    [3.0, 0.0]
-    """
-    return _reduce("sum", xs, initial)
-
-
-def mean(xs: Any, initial: Any = None) -> Any:
-    """Average the elements, leaf by leaf. An empty list gives `initial`, or 0."""
-    return _reduce("mean", xs, initial)
-
-
-def max(xs: Any, initial: Any = None) -> Any:
-    """The greatest element, entry by entry. An empty list gives `initial`, or -inf.
-
-    Ties share the gradient equally.
-    """
-    return _reduce("max", xs, initial)
-
-
-def min(xs: Any, initial: Any = None) -> Any:
-    """The least element, entry by entry. An empty list gives `initial`, or +inf."""
-    return _reduce("min", xs, initial)
-
-
-def softmax(xs: Any) -> Any:
-    """The softmax over the elements of this list, leaf by leaf and entry by entry.
-
-    >>> fd.unpack(fd.seq.map(fd.seq.softmax, fd.pack([[1.0, 1.0], [5.0]])))
-    [[0.5, 0.5], [1.0]]
-    """
-    stop = functools.partial(tree_map, jax.lax.stop_gradient)
-    top = max(seq_map(lambda x: stop(lift(x)), xs))
-    weights = seq_map(lambda x: tree_map(lambda a, b: jnp.exp(a - b), lift(x), top), xs)
-    total = sum(weights)
-    return seq_map(lambda w: tree_map(jnp.divide, w, total), weights)
-
-
-def segment(xs: Any, ids: Any, *, like: Any, reduce: str = "sum", initial: Any = None) -> Any:
-    """Return a list as long as `like`, with each of `xs` combined at its entry of `ids`.
-
-    An id outside `like`, a negative one too, is dropped, as in `jax.ops.segment_sum`. A place that
-    receives nothing holds the reduction of an empty list.
-
-    Args:
-        xs: What to combine, such as a message for each bond.
-        ids: For each of `xs`, an integer position in `like`.
-        like: The list to combine into, such as the atoms. Only its length is read.
-        reduce: "sum", "mean", "max" or "min".
-        initial: What a place that receives nothing holds. An empty Python list of `xs` has no shape
-            to go by, so without this its places hold scalars.
-
-    >>> fd.seq.segment(jnp.array([1.0, 2.0, 4.0]), jnp.array([2, 0, 2]), like=jnp.zeros(3)).tolist()
-    [2.0, 0.0, 5.0]
-    """
-    caller = "seq.segment"
-    if reduce not in _OF_NOTHING:
-        raise ValueError(f"{caller} has no reduce={reduce!r}. Use one of {list(_OF_NOTHING)}.")
-    for each in (xs, ids, like):
-        _forms.check_list(each, caller)
-    if any(_forms.is_python(x) and not x for x in (xs, ids)):
-        seq_map(lambda x, i: x, xs, ids)  # Both must be empty.
-        return seq_map(lambda _: _reduce(reduce, [], initial), like)
-    if _forms.is_python(like) and not like:
-        return []
-    found = _segment(xs, ids, like, reduce)
-    if initial is None:
-        return found
-    counts = _segment(seq_map(lambda _: 1, ids), ids, like, "sum")
-    return seq_map(lambda x, count: _or_initial(x, count, initial), found, counts)
-
-
-def _segment(xs: Any, ids: Any, like: Any, reduce: str) -> Any:
-    caller = "seq.segment"
-    if _forms.is_python(xs):
-        xs = ragged(dense(_stacked(xs, caller), len(xs)))
-    target = _forms.form_of(like, caller) if is_ragged(like) else dense(None, len(like))
-    length = _forms.length_of(target)
-
-    def checked(i: Any) -> Any:
-        if not is_traced(i) or jnp.ndim(i) or not jnp.issubdtype(i.dtype, jnp.integer):
-            raise TypeError(f"{caller} needs one integer for each id. For an enum, use fd.ordinal.")
-        return jnp.where((i >= 0) & (i < length), i.astype(np.int32), -1)
-
-    ids = seq_map(checked, ragged(_forms.form_of(ids, caller)))
-    source = _forms.zipped([_forms.form_of(x, caller) for x in (xs, ids)], caller)
-    lists, into = _forms.lists_of(source), _forms.lists_of(target)
-    values, ids = lists.values
-    leaves, treedef = _numbers(values, caller)
-
-    def combine(slots: Any, size: int) -> list[Any]:
-        slots = jnp.where(lists.valid & (ids >= 0), slots, size)
-        counts = jax.ops.segment_sum(jnp.ones_like(slots), slots, size)
-        return [_combine(reduce, x, slots, size, counts) for x in leaves]
-
-    if isinstance(source, Row) and isinstance(target, Row) and source.depth == target.depth:
-        columns = combine(at(into.offsets, lists.owner) + ids, into.capacity)
-        return _forms.holding(target, into.holding(treedef.unflatten(columns)))
-    if isinstance(target, Row):
-        into = _forms.alone(dataclasses.replace(target, lists=into.holding(None)))
-    size, row = into.capacity, _forms.row_of(source)
-    own_part = lambda x: at(x.reshape(lists.rows, size, *x.shape[1:]), row)
-    table = lambda: [own_part(x) for x in combine(lists.owner * size + ids, lists.rows * size)]
-    result = into.holding(treedef.unflatten(_forms.read(source, table)))
-    if _forms.is_python(like):
-        return [tree_map(lambda x, i=i: x[i], result.values) for i in range(len(like))]
-    return ragged(result) if is_ragged(like) else _forms.array_if_plain(result, len(like))

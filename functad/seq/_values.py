@@ -1,4 +1,11 @@
-"""What enums, unions and strings become when packed. Each is a column, or one element of it."""
+"""What enums, unions and strings become when packed.
+
+Each class here holds arrays. With a first axis it is a column, and without one it is the single
+element that the function of a `seq.map` sees. Which Python value it stands for is not known while
+tracing, so using it as one raises an error that says what to do instead.
+
+The names of the fields are the keys that `fd.tree.to_dict` stores, and so never change.
+"""
 
 import dataclasses
 import enum
@@ -9,24 +16,26 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
+from functad.seq._casts import as_array
 from functad.seq._hints import field_hints, is_record
-from functad.tree import LAYOUT_FIELD, describe, flatten, static_field
+from functad.tree import LAYOUT_FIELD, PyTree, describe, flatten, static_field
 
-_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or"
-_UNARY = "neg abs lt le gt ge bool int float index"
+_BINARY = "add sub mul truediv floordiv mod pow matmul and or"
+_OTHERS = "neg abs lt le gt ge bool int float index"
 
 
 class Opaque:
-    """Stands for a Python value not known while tracing. Using it as one says what to do."""
+    """Stands for a Python value that is not known while tracing."""
 
     __slots__ = ()
-    __array_ufunc__ = None
+    __array_ufunc__ = None  # NumPy then leaves `array + opaque` to our `__radd__`.
 
     def _advice(self) -> str:
         raise NotImplementedError
 
-    def _refuse(self, *_: Any) -> NoReturn:
+    def _refuse(self, *_: object) -> NoReturn:
         raise TypeError(self._advice())
 
     def __getattr__(self, name: str) -> Any:
@@ -37,21 +46,28 @@ class _Refusal(TypeError, AttributeError):
     """A `TypeError` to the user, and a plain no to `hasattr`."""
 
 
-for _name in (*(side + op for op in _OPERATORS.split() for side in ("", "r")), *_UNARY.split()):
+for _name in (*(side + op for op in _BINARY.split() for side in ("", "r")), *_OTHERS.split()):
     setattr(Opaque, f"__{_name}__", Opaque._refuse)
+
+
+class OpaqueList(Opaque):
+    """The base of `Ragged`, by which the modules that `Ragged` is built on can know one."""
+
+    __slots__ = ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Code(Opaque):
-    """An enum member by its position. In a gradient `cls` is `None`, as all static leaves are."""
+    """An enum member, by its position in the order of definition."""
 
-    code: Any = dataclasses.field(metadata=LAYOUT_FIELD)
+    code: jax.Array = dataclasses.field(metadata=LAYOUT_FIELD)
     cls: Any
+    """The enum. In a gradient it is `None`, as all static leaves are."""
 
     def __eq__(self, other: object) -> Any:
         if isinstance(other, Code) and other.cls is self.cls:
             return jnp.equal(self.code, other.code)
-        # By Python's own ==, so that an IntEnum or StrEnum equals its value.
+        # The rest goes by Python's own ==, so that an IntEnum or StrEnum equals its value.
         if isinstance(other, Code):
             table = jnp.array([[a == b for b in other.cls] for a in self.cls])
             return table[self.code, other.code]
@@ -71,7 +87,8 @@ class Code(Opaque):
         values = np.array([member.value for member in self.cls], object)
         if not all(isinstance(x, int | float) for x in values.flat):
             self._refuse()
-        return jnp.take(jnp.array(values.tolist()), self.code, axis=0)
+        table = as_array(np.array(values.tolist()), f"The enum {self.cls.__name__}")
+        return jnp.take(table, self.code, axis=0)
 
     def _advice(self) -> str:
         return (
@@ -82,23 +99,21 @@ class Code(Opaque):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tagged(Opaque):
-    """A union: one payload for each class, of which `tag` says which counts."""
+    """A union. It has a value for each of its `classes`, and `tag` says which one counts."""
 
-    tag: Any = dataclasses.field(metadata=LAYOUT_FIELD)
-    cases: tuple[Any, ...]
+    tag: jax.Array = dataclasses.field(metadata=LAYOUT_FIELD)
+    cases: tuple[PyTree, ...]
     classes: tuple[type, ...] = static_field()
 
     __hash__ = __iter__ = __len__ = __getitem__ = Opaque._refuse  # type: ignore
 
     def __eq__(self, other: object) -> Any:
-        """For an optional enum."""
-        if not isinstance(other, enum.Enum) or not all(
-            case is None or isinstance(case, Code) for case in self.cases
-        ):
+        """Only an optional enum, or a union of enums, can be compared."""
+        only_enums = all(case is None or isinstance(case, Code) for case in self.cases)
+        if not (only_enums and isinstance(other, enum.Enum)):
             self._refuse()
-        return jnp.any(
-            jnp.stack([(self.tag == i) & (x == other) for i, x in enumerate(self.cases)]), 0
-        )
+        hits = [(self.tag == i) & (case == other) for i, case in enumerate(self.cases)]
+        return jnp.any(jnp.stack(hits), axis=0)
 
     def __ne__(self, other: object) -> Any:
         return ~(self == other)
@@ -125,10 +140,11 @@ _FILL = b"\xff"  # Never part of UTF-8.
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Text(Opaque):
-    """A string as a row of bytes, so that other strings need no other program."""
+    """A string as a row of bytes. Were it static, each batch's strings would compile anew."""
 
-    utf8: Any = dataclasses.field(metadata=LAYOUT_FIELD)
-    cls: Any = str
+    utf8: ArrayLike = dataclasses.field(metadata=LAYOUT_FIELD)
+    cls: type | None = str
+    """`None` in a gradient."""
 
     __eq__ = __ne__ = __hash__ = __iter__ = __len__ = Opaque._refuse  # type: ignore
     __getitem__ = __contains__ = __format__ = __str__ = Opaque._refuse
@@ -136,7 +152,8 @@ class Text(Opaque):
     @staticmethod
     def encode(strings: Sequence[str]) -> "Text":
         encoded = [s.encode(errors="surrogatepass") for s in strings]
-        width = 1 << (max(max(map(len, encoded), default=0), 16) - 1).bit_length()
+        longest = max(map(len, encoded), default=0)
+        width = 1 << (max(longest, 16) - 1).bit_length()  # A power of two, so that few occur.
         data = b"".join([s.ljust(width, _FILL) for s in encoded])
         return Text(np.frombuffer(data, np.uint8).reshape(-1, width))
 
@@ -156,7 +173,7 @@ def positions_of(cls: type[enum.Enum]) -> dict[str | None, int]:
     return {member.name: i for i, member in enumerate(cls)}
 
 
-def ordinal(member: Any) -> Any:
+def ordinal(member: enum.Enum | Code) -> Any:
     """Return an enum member's position in the order of definition, whatever its value.
 
     >>> import enum
@@ -181,7 +198,7 @@ def ordinal(member: Any) -> Any:
     return positions_of(type(member))[member.name]
 
 
-def one_hot(member: Any, dtype: Any = float) -> jax.Array:
+def one_hot(member: enum.Enum | Code, dtype: DTypeLike = float) -> jax.Array:
     """Return a vector with one entry for each member of the enum: 1 for this one, else 0.
 
     >>> import enum
@@ -190,17 +207,17 @@ def one_hot(member: Any, dtype: Any = float) -> jax.Array:
     [0.0, 1.0, 0.0]
     """
     code = ordinal(member)
-    cls: Any = member.cls if isinstance(member, Code) else type(member)
+    cls = member.cls if isinstance(member, Code) else type(member)
     return jax.nn.one_hot(code, len(cls), dtype=dtype)
 
 
-def lift(tree: Any) -> Any:
-    """Make Python numbers arrays and enum members codes, so that they can differ by element."""
+def lift(tree: PyTree, name: str = "A value") -> PyTree:
+    """Make Python numbers arrays, and enum members codes, so that they can differ by element."""
     leaves, treedef = flatten(tree, lambda x: isinstance(x, int | enum.Enum))
 
-    def lifted(x: Any) -> Any:
+    def lifted(x: ArrayLike | enum.Enum) -> jax.Array | Code:
         if isinstance(x, enum.Enum):
-            return Code(jnp.int32(ordinal(x)), type(x))
-        return x if isinstance(x, jax.Array) else jnp.asarray(x)
+            return Code(as_array(np.int32(ordinal(x)), name), type(x))
+        return as_array(x, name)
 
     return treedef.unflatten(map(lifted, leaves))
