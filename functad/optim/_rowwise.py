@@ -1,48 +1,65 @@
 """Run a dense optimiser on the touched rows only, or find that it cannot be done.
 
 The update is traced at the tables' true shapes, so its constants and its choices by shape are the
-dense optimiser's. That jaxpr is then run with each array that has a table's row axis as a `Part`:
-the touched rows, and what all other rows hold if that is known. It is known for the gradient (zero)
-and what is computed from it, so a global norm is exact. It is not for parameters and state, so a
-reduction over those is refused.
+dense optimiser's. That jaxpr is then run with each array that has a table's rows along one axis as
+a `Part`: the touched rows, and what all the other rows hold, if that is known. It is known for the
+gradient (zero) and for what is computed from the gradient alone, so a global norm is exact. It is
+not known for parameters and state, so a reduction over their rows is refused.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
-from jax.interpreters import partial_eval as pe
 
-from functad.core import ELEMENTWISE, evaluate, is_custom, source_line, trace
-from functad.sparse import Broadcasts, Repeats, Rows, elementwise, located, merge, pruned, put, take
+from functad.core import ELEMENTWISE, cast, evaluate, fill, is_custom, source_line, trace, widen
+from functad.sparse import (
+    Broadcast,
+    Rows,
+    Touched,
+    Write,
+    broadcasts,
+    finish_in_order,
+    located,
+    pruned,
+    update_write,
+    without_dead_code,
+)
 
 _ADVICE = (
     "Give the table an optimiser that acts row by row (SGD, Adagrad, Adam) through "
     "optax.partition, or train it without sparse=."
 )
 _KEEPS_ZERO = frozenset({"abs", "add", "convert_element_type", "neg", "sign", "sqrt", "sub"})
+_KEEPS_SWITCH = frozenset({"broadcast_in_dim", "convert_element_type", "mul", "sub"})
+_REDUCTIONS = frozenset({"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"})
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table:
+    """A parameter whose gradient is `Rows`."""
+
     name: str
-    given: Rows
-    merged: Rows
+    gradient: Rows
 
     @classmethod
     def of(cls, name: str, rows: Rows) -> "Table":
-        repeats = isinstance(rows, Repeats)
-        return cls(name, rows, merge(rows.indices, rows.values, rows.shape) if repeats else rows)
+        rows._refuse_stack(f"The gradient of {name}")
+        return cls(name, rows)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.given.shape
+        return self.gradient.shape
+
+    @functools.cached_property
+    def touched(self) -> Touched:
+        return Touched.of(self.gradient)
 
     def refuse(self, cause: str, advice: str = _ADVICE) -> NoReturn:
         raise ValueError(
@@ -52,251 +69,363 @@ class Table:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Part:
+    """An array with a table's rows along one axis, of which only the touched rows are held.
+
+    Attributes:
+        table: Whose rows they are.
+        rows: The array, with the slots of `table.touched` in place of the table's rows.
+        axis: The axis of the rows.
+        rest: What each untouched row holds, with length 1 along `axis`, if that is known.
+        zero: Whether `rest` is known to be zero.
+        unmerged: While the array is only a multiple of the gradient, that multiple of each lookup's
+            gradient. Plain SGD then has no need to merge repeated rows.
+        reads: The numbers of the inputs that it depends on.
+        always: Those of them that no `Switch` can cut it off from.
+        stored_over: The state that it replaces, if `rows` have been through `as_stored` for that.
+    """
+
     table: Table
-    rows: Any
+    rows: jax.Array
     axis: int = 0
-    rest: Any = None  # Every untouched row, if they are known to be alike.
-    zero: bool = False  # Whether that is known to be zero.
-    repeats: Any = None  # The rows before merging, as long as they are only scaled.
-    reads: frozenset[int] = frozenset()  # The inputs that it depends on,
-    always: frozenset[int] = frozenset()  # and those that no switch can cut it off from.
+    rest: jax.Array | None = None
+    zero: bool = False
+    unmerged: list[jax.Array] | None = None
+    reads: frozenset[int] = frozenset()
+    always: frozenset[int] = frozenset()
+    stored_over: "Part | None" = None
 
-    def map(self, fn: Callable[[Any], Any], axis: int, zero: bool) -> "Part":
-        rest = None if self.rest is None else fn(self.rest)
-        return Part(self.table, fn(self.rows), axis, rest, zero, None, self.reads, self.always)
-
-
-def _is_part(x: Any) -> bool:
-    return isinstance(x, Part)
-
-
-class _Interpreter:
-    def __init__(self) -> None:
-        self.broadcasts = Broadcasts()
-        self.switches: dict[int, Any] = {}  # Numbers made of a condition, such as `1 - emit`.
-
-    def is_switch(self, x: Any) -> bool:
-        return not _is_part(x) and (id(x) in self.switches or jnp.result_type(x) == jnp.bool_)
-
-    def rule(self, eqn: core.JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
-        name, part = eqn.primitive.name, next(filter(_is_part, inputs), None)
-        # Calls are opened even without a part, to see the broadcasts inside `zeros_like`.
-        if name == "jit" and (part or not any(_explicit(v) for v in eqn.outvars)):
-            rule = lambda inner, inputs: self.rule(located(inner, eqn), inputs)
-            return evaluate(eqn.params["jaxpr"], inputs, rule)
-        if part is None:
-            outs = self.broadcasts.bind(eqn, inputs)
-            passes = name in ("convert_element_type", "broadcast_in_dim", "sub", "mul")
-            if passes and any(map(self.is_switch, inputs)):
-                self.switches[id(outs[0])] = outs[0]
-            return outs
-        if is_custom(eqn):
-            return evaluate(eqn.params["call_jaxpr"], inputs, self.rule)
-        if name == "cond":
-            branches = [evaluate(b, inputs[1:], self.rule) for b in eqn.params["branches"]]
-            return [self.choose(eqn, inputs[0], cases) for cases in zip(*branches, strict=True)]
-        if name == "select_n":
-            return [self.choose(eqn, inputs[0], inputs[1:])]
-        if name in ELEMENTWISE:
-            return [self.elementwise(eqn, inputs)]
-        if name in _REDUCTIONS:
-            return [_reduce(eqn, part)]
-        if name in ("broadcast_in_dim", "reshape", "squeeze", "transpose"):
-            return [_rearrange(eqn, part)]
-        return part.table.refuse(f"it applies {_where(eqn)} to the whole table")
-
-    def rows_of(self, x: Any, like: Part, where: str) -> tuple[Any, Any]:
-        """The touched rows of any value that has `like`'s row axis, and the rest."""
-        if _is_part(x):
-            if x.table is not like.table or x.axis != like.axis:
-                like.table.refuse(f"{where} mixes different rows")
-            return x.rows, x.rest
-        small = self.broadcasts.small(x)
-        if not jnp.ndim(small) or small.shape[like.axis] == 1:
-            return small, small
-        if like.axis or small.size == math.prod(like.table.shape):
-            like.table.refuse(f"{where} needs an array of the table's size, such as noise")
-        return take(small, like.table.merged.indices), None  # A rate for each row.
-
-    def combine(self, eqn: core.JaxprEqn, fn: Callable, inputs: Sequence[Any], zero: bool) -> Part:
-        parts = [x for x in inputs if _is_part(x)]
-        first = parts[0]
-        rows, rests = zip(*(self.rows_of(x, first, _where(eqn)) for x in inputs), strict=True)
-        out = fn(rows)
-        if zero:
-            rest = jnp.zeros(_resized(out.shape, first.axis, 1), out.dtype)
-        else:
-            rest = None if any(x is None for x in rests) else fn(rests)
-        reads = frozenset().union(*(x.reads for x in parts))
-        always = frozenset().union(*(x.always for x in parts))
-        return Part(first.table, out, first.axis, rest, zero, None, reads, always)
-
-    def elementwise(self, eqn: core.JaxprEqn, inputs: list[Any]) -> Part:
-        name, zeros = eqn.primitive.name, [_is_part(x) and x.zero for x in inputs]
-        scaled = name == "mul" or (name == "div" and _is_part(inputs[0]))
-        zero = (
-            any(zeros[: 1 if name == "div" else 2])
-            if scaled
-            else all(zeros) and name in _KEEPS_ZERO
+    def map(self, fun: Callable[[jax.Array], jax.Array], axis: int) -> "Part":
+        """`fun` of the array. It must keep rows apart and zeros zero, and put rows on `axis`."""
+        rest = None if self.rest is None else fun(self.rest)
+        return Part(
+            self.table, fun(self.rows), axis, rest, self.zero, None, self.reads, self.always
         )
-        out = self.combine(eqn, functools.partial(elementwise, eqn), inputs, zero)
-        if name == "mul" and any(map(self.is_switch, inputs)):
-            out = dataclasses.replace(out, always=frozenset())
-        part, *others = sorted(inputs, key=_is_part, reverse=True)
-        linear = (scaled or name == "neg") and not any(_is_part(x) or jnp.ndim(x) for x in others)
-        if linear and part.repeats is not None:
-            repeats = elementwise(eqn, [part.repeats if x is part else x for x in inputs])
-            out = dataclasses.replace(out, repeats=repeats)
+
+
+class Switch(Broadcast):
+    """A number made from a condition, such as `1 - emit`. Multiplying by it can clear a value."""
+
+
+Value = Part | Broadcast | jax.Array
+
+
+def update_by_rows(
+    update: Callable[[list[jax.Array]], tuple[list[jax.Array], list[jax.Array]]],
+    inputs: list[jax.Array | Rows],
+    tables: list[Table | None],
+) -> tuple[list[jax.Array | Rows], list[jax.Array]]:
+    """Run `update([*grads, *state, *params]) -> updates, state`, where some grads are `Rows`.
+
+    `tables` says for each input whose rows lie along its first axis, if anyone's do.
+    """
+    chosen = {i: table for i, table in enumerate(tables) if table}
+
+    def on_whole_tables(given: dict[int, jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
+        return update([given.get(i, x) for i, x in enumerate(inputs)])  # type: ignore
+
+    traced = trace(on_whole_tables, {i: _whole_type(inputs[i]) for i in chosen})
+    jaxpr = without_dead_code(traced.jaxpr.jaxpr)
+    num_grads = len(traced.out.unflatten(jaxpr.outvars)[0])
+    merged: list[int] = []
+
+    def run() -> list[jax.Array | Rows | None]:
+        parts = {i: _as_part(i, inputs[i], table) for i, table in chosen.items()}
+        outs = _run_on_parts(jaxpr, traced.closure, parts, num_grads)
+        _refuse_accumulation(outs, num_grads)
+        writes = []
+        for i, (out, var) in enumerate(zip(outs, jaxpr.outvars, strict=True)):
+            if i in parts and i < num_grads:
+                writes.append(_update_of_table(out, parts[i]))
+            elif i in parts:
+                writes.append(_state_of_table(out, parts[i], inputs[i]))  # type: ignore
+            elif isinstance(out, Part):
+                out.table.refuse("it keeps rows of it outside the state of that parameter")
+            elif i < num_grads or any(var is given for given in jaxpr.invars):
+                # `apply_updates` waits for a dense update's sum, and state that is only handed on
+                # must stay the same array, or `train_step` would copy it.
+                writes.append(Write.unordered(broadcasts.full(out)))
+            else:
+                writes.append(Write(broadcasts.full(out)))
+        results = finish_in_order(writes)
+        merged.extend(i for i, x in enumerate(results) if isinstance(x, Rows) and x._is_merged)
+        return results
+
+    results = fill(pruned(run), inputs[: len(jaxpr.outvars)])
+    for i in merged:  # Tracing forgets it, and `apply_updates` would sort the rows again.
+        results[i] = Rows._of(results[i].indices, results[i].values, results[i].shape, merged=True)
+    return results[:num_grads], results[num_grads:]
+
+
+def _run_on_parts(
+    jaxpr: core.Jaxpr, closure: Sequence[jax.Array], parts: dict[int, Part], num_grads: int
+) -> list[Value]:
+    """The optimiser's outputs. Output `i` is the update or the new value of input `i`."""
+    old_state = {
+        var: parts[i]
+        for i, var in enumerate(jaxpr.outvars)
+        if i >= num_grads and i in parts and isinstance(var, core.Var)
+    }
+
+    def rule(eqn: core.JaxprEqn, operands: list[Value]) -> Sequence[Value]:
+        outs = zip(_rule(eqn, operands), eqn.outvars, strict=True)
+        return [_as_stored(x, old_state[var]) if var in old_state else x for x, var in outs]
+
+    return evaluate(jaxpr, [*closure, *parts.values()], rule)
+
+
+def _whole_type(x: jax.Array | Rows) -> jax.ShapeDtypeStruct:
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
+    return jax.ShapeDtypeStruct(x.shape, dtype)
+
+
+def _as_part(number: int, x: jax.Array | Rows, table: Table) -> Part:
+    source = frozenset({number})
+    if not isinstance(x, Rows):
+        return Part(table, table.touched.take(jnp.asarray(x)), reads=source, always=source)
+    # In half precision, repeats must be summed before anything rounds them.
+    terms = [term.values for term in x._terms()]
+    unmerged = terms if widen(terms[0]).dtype == x.dtype else None
+    rest = jnp.zeros((1, *x.shape[1:]), x.dtype)
+    return Part(table, table.touched.gradient, 0, rest, True, unmerged, source, source)
+
+
+def _as_stored(new: Value, old: Part) -> Value:
+    """New state, in the form in which it will be stored.
+
+    An update that is computed from this form has no need of the old state. Otherwise XLA, which is
+    about to overwrite the old state, would keep a copy of it.
+    """
+    if not isinstance(new, Part) or new is old or new.table is not old.table or new.axis != 0:
+        return new
+    rows = old.table.touched.as_stored(_result_rows(new, old), old.rows)
+    return dataclasses.replace(new, rows=rows, stored_over=old)
+
+
+def _update_of_table(out: Value, gradient: Part) -> Write:
+    table = gradient.table
+    if isinstance(out, Part) and out.table is table and out.unmerged is not None:
+        return update_write(table.gradient._with_terms(out.unmerged))
+    return table.touched.update(_result_rows(out, gradient))
+
+
+def _state_of_table(out: Value, old: Part, array: jax.Array) -> Write:
+    if out is old:
+        return Write(None)
+    touched = old.table.touched
+    rows = _result_rows(out, old)
+    if not isinstance(out, Part) or out.stored_over is not old:
+        rows = touched.as_stored(rows, old.rows)
+    # The dense optimiser would change the state's dtype too, as for a gradient that is wider.
+    return touched.put(cast(array, rows.dtype), rows)
+
+
+def _result_rows(out: Value, like: Part) -> jax.Array:
+    return jnp.broadcast_to(_rows_of(out, like, "its result")[0], like.rows.shape)
+
+
+def _refuse_accumulation(outs: list[Value], num_grads: int) -> None:
+    """Refuse an optimiser that can both hold an update back and clear the state that holds it.
+
+    It would release only the rows of the batch on which it happens to act.
+    """
+    switched = {
+        i: x.table for i, x in enumerate(outs) if isinstance(x, Part) and i in x.reads - x.always
+    }
+    held_back = {table for i, table in switched.items() if i < num_grads}
+    for i, table in switched.items():
+        if i >= num_grads and table in held_back:
+            table.refuse(
+                "it collects gradients over several steps, as MultiSteps does, and would lose all "
+                "but the last batch's rows",
+                "Add the Rows of those batches instead (a + b), and make one update with the sum.",
+            )
+
+
+def _rule(eqn: core.JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
+    name = eqn.primitive.name
+    part = next((x for x in inputs if isinstance(x, Part)), None)
+    # A call is opened even without a part, to see the broadcast inside `zeros_like`.
+    if name == "jit" and (part or not any(map(_is_sharded, eqn.outvars))):
+        return evaluate(eqn.params["jaxpr"], inputs, lambda e, xs: _rule(located(e, eqn), xs))
+    if name == "pvary":  # Rows may vary between devices where the whole table did not.
+        return inputs  # So `broadcasts` casts operands to vary alike where it must.
+    if part is None:
+        return _without_parts(eqn, inputs)
+    if is_custom(eqn):
+        return evaluate(eqn.params["call_jaxpr"], inputs, _rule)
+    if name == "cond":
+        branches = [evaluate(branch, inputs[1:], _rule) for branch in eqn.params["branches"]]
+        return [_choose(eqn, inputs[0], cases) for cases in zip(*branches, strict=True)]
+    if name == "select_n":
+        return [_choose(eqn, inputs[0], inputs[1:])]
+    if name in ELEMENTWISE:
+        return [_elementwise(eqn, inputs, part)]
+    if name in _REDUCTIONS:
+        return [_reduce(eqn, part)]
+    if name in ("broadcast_in_dim", "reshape", "squeeze", "transpose"):
+        return [_rearrange(eqn, part)]
+    return part.table.refuse(f"it applies {_where(eqn)} to the whole table")
+
+
+def _without_parts(eqn: core.JaxprEqn, inputs: Sequence) -> Sequence[Value]:
+    outs = broadcasts.bind(eqn, inputs)
+    if eqn.primitive.name in _KEEPS_SWITCH and any(map(_is_switch, inputs)):
+        return [Switch(broadcasts.full(outs[0]), broadcasts.small(outs[0]))]
+    return outs
+
+
+def _is_switch(x: Value) -> bool:
+    if isinstance(x, Part):
+        return False
+    return isinstance(x, Switch) or jnp.result_type(broadcasts.full(x)) == jnp.bool_
+
+
+def _rows_of(x: Value, like: Part, where: str) -> tuple[jax.Array, jax.Array | None]:
+    """The touched rows of any value whose axes are those of `like`, and the rest if it is known."""
+    if isinstance(x, Part):
+        if x.table is not like.table or x.axis != like.axis:
+            like.table.refuse(f"{where} mixes different rows")
+        return x.rows, x.rest
+    small = broadcasts.small(x)
+    if jnp.ndim(small) == 0 or small.shape[like.axis] == 1:
+        return small, small
+    if like.axis or small.size == math.prod(like.table.shape):
+        like.table.refuse(f"{where} needs an array of the table's size, such as noise")
+    return like.table.touched.take(jnp.asarray(small)), None  # A rate for each row.
+
+
+def _combine(
+    eqn: core.JaxprEqn,
+    fun: Callable[[Sequence[jax.Array]], jax.Array],
+    inputs: Sequence[Value],
+    zero: bool,
+) -> Part:
+    """An elementwise `fun` of the inputs, whose untouched rows are known to give `zero` or not."""
+    parts = [x for x in inputs if isinstance(x, Part)]
+    first = parts[0]
+    rows, rests = zip(*(_rows_of(x, first, _where(eqn)) for x in inputs), strict=True)
+    out = fun(rows)
+    if zero:
+        rest = jnp.zeros(_resized(out.shape, first.axis, 1), out.dtype)
+    else:
+        rest = None if any(x is None for x in rests) else fun(rests)
+    reads = frozenset().union(*(x.reads for x in parts))
+    always = frozenset().union(*(x.always for x in parts))
+    return Part(first.table, out, first.axis, rest, zero, None, reads, always)
+
+
+def _elementwise(eqn: core.JaxprEqn, inputs: list[Value], part: Part) -> Part:
+    name = eqn.primitive.name
+    zeros = [isinstance(x, Part) and x.zero for x in inputs]
+    if name == "mul":
+        zero = any(zeros)
+    elif name == "div":
+        zero = zeros[0]
+    else:
+        zero = all(zeros) and name in _KEEPS_ZERO
+    out = _combine(eqn, functools.partial(broadcasts.elementwise, eqn), inputs, zero)
+    if name == "mul" and any(map(_is_switch, inputs)):
+        out = dataclasses.replace(out, always=frozenset())
+    return dataclasses.replace(out, unmerged=_scaled_terms(eqn, inputs, part))
+
+
+def _scaled_terms(eqn: core.JaxprEqn, inputs: list[Value], part: Part) -> list[jax.Array] | None:
+    """The equation applied to the part's unmerged terms, if it only multiplies them by a scalar."""
+    name = eqn.primitive.name
+    at = next(n for n, x in enumerate(inputs) if x is part)
+    others = [x for n, x in enumerate(inputs) if n != at]
+    is_linear = name in ("mul", "neg") or (name == "div" and at == 0)
+    if part.unmerged is None or not is_linear or any(isinstance(x, Part) for x in others):
+        return None
+    scales = [broadcasts.full(x) for x in others]  # type: ignore
+    if any(map(jnp.ndim, scales)):
+        return None
+    return [broadcasts.elementwise(eqn, [*scales[:at], x, *scales[at:]]) for x in part.unmerged]
+
+
+def _choose(eqn: core.JaxprEqn, which: Value, cases: Sequence[Value]) -> Value:
+    def select(operands: Sequence[jax.Array]) -> jax.Array:
+        return lax.select_n(*jnp.broadcast_arrays(*operands))
+
+    if isinstance(cases[0], Part) and all(case is cases[0] for case in cases):
+        return cases[0]
+    if not any(isinstance(x, Part) for x in (which, *cases)):
+        return lax.select_n(*map(broadcasts.full, (which, *cases)))  # type: ignore
+    zero = all(isinstance(x, Part) and x.zero for x in cases)
+    out = _combine(eqn, select, [which, *cases], zero)
+    if isinstance(which, Part):
         return out
-
-    def choose(self, eqn: core.JaxprEqn, which: Any, cases: Sequence[Any]) -> Any:
-        if all(case is cases[0] for case in cases) and _is_part(cases[0]):
-            return cases[0]
-        select = lambda xs: lax.select_n(*jnp.broadcast_arrays(*xs))
-        if not any(map(_is_part, (which, *cases))):
-            return lax.select_n(which, *cases)
-        out = self.combine(eqn, select, [which, *cases], all(_is_part(x) and x.zero for x in cases))
-        if _is_part(which):
-            return out
-        always = frozenset.intersection(*(x.always if _is_part(x) else frozenset() for x in cases))
-        return dataclasses.replace(out, always=always)
+    # One condition for all rows is a switch: only what every case reads is always read.
+    always = [x.always if isinstance(x, Part) else frozenset() for x in cases]
+    return dataclasses.replace(out, always=frozenset.intersection(*always))
 
 
-def _explicit(var: Any) -> bool:
-    return any(var.aval.sharding.spec)
+def _reduce(eqn: core.JaxprEqn, x: Part) -> Part | jax.Array:
+    name = eqn.primitive.name
+    axes = eqn.params["axes"]
+    reduce = getattr(lax, name)
+    dtype = x.rows.dtype
+    if x.axis not in axes:
+        axis = x.axis - sum(a < x.axis for a in axes)
+        return x.map(lambda rows: cast(reduce(widen(rows), axes), dtype), axis)
+    if x.rest is None:
+        x.table.refuse(f"{_where(eqn)} reduces over all rows of its parameters or state")
+    rows = widen(x.rows)
+    rest = widen(x.rest)
+    real = x.table.touched.real
+    num_untouched = x.table.shape[0] - jnp.sum(real)
+    if name == "reduce_sum" and not x.zero:
+        rest *= num_untouched.astype(rest.dtype)
+    identity = jnp.asarray(_identity(name, rows.dtype), rows.dtype)
+    real = real.reshape(_resized((1,) * rows.ndim, x.axis, real.size))
+    touched = reduce(jnp.where(real, rows, identity), axes)
+    untouched = reduce(jnp.where(num_untouched > 0, rest, identity), axes)
+    return cast(reduce(jnp.stack([touched, untouched]), (0,)), dtype)
+
+
+def _identity(reduction: str, dtype: jnp.dtype) -> float:
+    """The value that leaves a reduction unchanged."""
+    if reduction in ("reduce_sum", "reduce_or"):
+        return 0
+    if dtype == jnp.bool_:
+        return reduction != "reduce_max"
+    if reduction == "reduce_and":
+        return jnp.invert(jnp.zeros((), dtype))  # type: ignore
+    if jnp.issubdtype(dtype, jnp.integer):
+        return jnp.iinfo(dtype).min if reduction == "reduce_max" else jnp.iinfo(dtype).max
+    return -jnp.inf if reduction == "reduce_max" else jnp.inf
+
+
+def _rearrange(eqn: core.JaxprEqn, x: Part) -> Part:
+    """A change of shape, which must leave the table's rows along one axis of their own."""
+    name = eqn.primitive.name
+    if name == "transpose":
+        order = list(eqn.params["permutation"])
+        return x.map(lambda rows: lax.transpose(rows, order), order.index(x.axis))
+    old = eqn.invars[0].aval.shape  # type: ignore
+    new = eqn.outvars[0].aval.shape  # type: ignore
+    if name == "broadcast_in_dim":
+        kept = eqn.params["broadcast_dimensions"]
+        candidates = [kept[x.axis]]
+        reshape = functools.partial(lax.broadcast_in_dim, broadcast_dimensions=kept)
+    else:
+        in_order = name == "squeeze" or eqn.params.get("dimensions") is None
+        before = math.prod(old[: x.axis])
+        candidates = [a for a in range(len(new)) if in_order and math.prod(new[:a]) == before]
+        reshape = jnp.reshape
+    axis = next((a for a in candidates if new[a] == old[x.axis]), None)
+    if axis is None:
+        x.table.refuse(f"{_where(eqn)} mixes different rows")
+    return x.map(lambda rows: reshape(rows, _resized(new, axis, rows.shape[x.axis])), axis)
+
+
+def _is_sharded(var: core.Var) -> bool:
+    return any(var.aval.sharding.spec)  # type: ignore
 
 
 def _where(eqn: core.JaxprEqn) -> str:
     return f"`{eqn.primitive.name}` at {source_line(eqn)}"
 
 
-def _resized(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
-    return (*shape[:axis], size, *shape[axis + 1 :])
-
-
-def _extreme(dtype: Any, sign: int) -> Any:
-    if jnp.issubdtype(dtype, jnp.integer):
-        return jnp.iinfo(dtype).max if sign > 0 else jnp.iinfo(dtype).min
-    return sign > 0 if dtype == jnp.bool_ else sign * jnp.inf
-
-
-_REDUCTIONS: dict[str, Callable[[Any], Any]] = {  # Each one's identity, for a dtype.
-    "reduce_sum": lambda dtype: 0,
-    "reduce_max": lambda dtype: _extreme(dtype, -1),
-    "reduce_min": lambda dtype: _extreme(dtype, 1),
-    "reduce_and": lambda dtype: True,
-    "reduce_or": lambda dtype: False,
-}
-
-
-def _reduce(eqn: core.JaxprEqn, x: Part) -> Any:
-    name, axes = eqn.primitive.name, eqn.params["axes"]
-    reduce = lambda rows: getattr(lax, name)(rows, axes)
-    if x.axis not in axes:
-        return x.map(reduce, x.axis - sum(a < x.axis for a in axes), x.zero)
-    if x.rest is None:
-        x.table.refuse(f"{_where(eqn)} reduces over all rows of its parameters or state")
-    count, dtype = x.table.shape[0], x.rows.dtype
-    real = x.table.merged.indices < count
-    others = count - jnp.sum(real)
-    rest = x.rest * others.astype(dtype) if name == "reduce_sum" and not x.zero else x.rest
-    identity = jnp.asarray(_REDUCTIONS[name](dtype), dtype)
-    real = real.reshape(_resized((1,) * x.rows.ndim, x.axis, len(real)))
-    both = reduce(jnp.where(real, x.rows, identity)), reduce(jnp.where(others > 0, rest, identity))
-    return getattr(lax, name)(jnp.stack(both), (0,))
-
-
-def _rearrange(eqn: core.JaxprEqn, x: Part) -> Part:
-    name, params = eqn.primitive.name, eqn.params
-    old, new = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape  # type: ignore
-    if name == "transpose":
-        order = list(params["permutation"])
-        return x.map(lambda rows: lax.transpose(rows, order), order.index(x.axis), x.zero)
-    if name == "broadcast_in_dim":
-        axes = [params["broadcast_dimensions"][x.axis]]
-        fn = lambda rows, shape: lax.broadcast_in_dim(rows, shape, params["broadcast_dimensions"])
-    else:
-        before = (
-            math.prod(old[: x.axis])
-            if params.get("dimensions") is None or name == "squeeze"
-            else -1
-        )
-        axes, fn = [a for a in range(len(new)) if math.prod(new[:a]) == before], jnp.reshape
-    for axis in axes:
-        if new[axis] == old[x.axis]:
-            resize = lambda rows, a=axis: fn(rows, _resized(new, a, rows.shape[x.axis]))
-            return x.map(resize, axis, x.zero)
-    x.table.refuse(f"{_where(eqn)} mixes different rows")
-
-
-def update_by_rows(
-    update: Callable[[list[Any]], tuple[list[Any], list[Any]]],
-    inputs: list[Any],
-    tables: list[Table | None],
-) -> tuple[list[Any], list[Any]]:
-    """Run `update([*grads, *state, *params]) -> updates, state`, where some grads are `Rows`.
-
-    `tables` says for each input whose rows lie along its first axis, if anyone's do.
-    """
-    chosen = {i: table for i, table in enumerate(tables) if table}
-    dense = lambda given: update([given.get(i, x) for i, x in enumerate(inputs)])
-    shapes = {i: jax.ShapeDtypeStruct(inputs[i].shape, inputs[i].dtype) for i in chosen}
-    traced = trace(dense, shapes)
-    jaxpr = traced.jaxpr.jaxpr
-    jaxpr, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-
-    def run() -> tuple[list[Any], list[Any]]:
-        parts = {i: _part(i, inputs[i], table) for i, table in chosen.items()}
-        interpreter = _Interpreter()
-        outs = evaluate(jaxpr, [*traced.closure, *parts.values()], interpreter.rule)
-        grads = len(traced.out.unflatten(outs)[0])
-        _refuse_accumulation(outs, grads)
-        results = []
-        for i, out in enumerate(outs):
-            if i not in parts:
-                if _is_part(out):
-                    out.table.refuse("it keeps rows of it outside the state of that parameter")
-                results.append(out)
-            elif out is parts[i] and i >= grads:
-                results.append(None)
-            else:
-                rows = interpreter.rows_of(out, parts[i], "its result")[0]
-                rows = jnp.broadcast_to(rows, parts[i].rows.shape)
-                if i < grads:
-                    results.append(_update(chosen[i], out, rows))
-                else:
-                    results.append(put(inputs[i], chosen[i].merged.indices, rows))
-        return results[:grads], results[grads:]
-
-    updates, state = pruned(run)
-    return updates, [inputs[len(updates) + i] if x is None else x for i, x in enumerate(state)]
-
-
-def _part(i: int, x: Any, table: Table) -> Part:
-    source = frozenset({i})
-    if not isinstance(x, Rows):
-        return Part(table, take(x, table.merged.indices), reads=source, always=source)
-    # In half precision, adding repeats to the table one by one would round each away.
-    repeats = x.values if isinstance(x, Repeats) and x.dtype.itemsize >= 4 else None
-    rest = jnp.zeros((1, *x.shape[1:]), x.dtype)
-    return Part(table, table.merged.values, 0, rest, True, repeats, source, source)
-
-
-def _update(table: Table, out: Any, rows: Any) -> Rows:
-    if _is_part(out) and out.repeats is not None:
-        return Repeats._of(table.given.indices, out.repeats, table.shape)
-    return table.merged._with(rows)
-
-
-def _refuse_accumulation(outs: list[Any], grads: int) -> None:
-    """Refuse an optimiser that can both hold an update back and clear the state that holds it.
-
-    It would release only the rows of the batch on which it happens to act.
-    """
-    cut = [(i, x.table) for i, x in enumerate(outs) if _is_part(x) and i in x.reads - x.always]
-    for table in {t for i, t in cut if i < grads} & {t for i, t in cut if i >= grads}:
-        table.refuse(
-            "it collects gradients over several steps, as MultiSteps does, and would lose all "
-            "but the last batch's rows",
-            "Add the Rows of those batches instead (a + b), and make one update with the sum.",
-        )
+def _resized(shape: Sequence[int], axis: int, length: int) -> tuple[int, ...]:
+    return (*shape[:axis], length, *shape[axis + 1 :])

@@ -1,21 +1,25 @@
 """Gradients of a table that hold only the rows which the loss looked up."""
 
+from functad.sparse import _broadcasts as broadcasts
+from functad.sparse._broadcasts import Broadcast, located, pruned, without_dead_code
 from functad.sparse._grad import grad, gradient_method, value_and_grad
-from functad.sparse._lazy import Broadcasts, elementwise, located, pruned
-from functad.sparse._rows import Repeats, Rows, merge
-from functad.sparse._table import put, take
+from functad.sparse._order import Write, finish_in_order
+from functad.sparse._rows import Rows
+from functad.sparse._touched import Touched, add_rows, update_write
 
 __all__ = [
-    "Broadcasts",
-    "Repeats",
+    "Broadcast",
     "Rows",
-    "elementwise",
+    "Touched",
+    "Write",
+    "add_rows",
+    "broadcasts",
+    "finish_in_order",
     "grad",
     "gradient_method",
     "located",
-    "merge",
     "pruned",
-    "put",
-    "take",
+    "update_write",
     "value_and_grad",
+    "without_dead_code",
 ]

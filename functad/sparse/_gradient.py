@@ -1,20 +1,33 @@
-"""Trace the loss, decide which leaves are tables, and differentiate with respect to probes."""
+"""The gradient under `sparse=`: find the tables, then differentiate with respect to their probes.
 
-from collections.abc import Callable
-from typing import Any
+The loss is traced once. That jaxpr is run abstractly to find which leaves it only looks up, and the
+shape of each lookup. It is then run again, with a probe at each lookup (`_rewrite.py`), under
+`jax.grad`. A table's gradient is its lookups' corners together with their probes' gradients.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from functad.core import Traced, is_custom, source_line, trace, warn
-from functad.sparse._lazy import pruned
+from functad.core import Traced, fill, is_custom, only, source_line, trace, warn, wide
+from functad.sparse._broadcasts import pruned, without_dead_code
+from functad.sparse._derived import looked_up
+from functad.sparse._merge import Term
+from functad.sparse._order import wait_for
+from functad.sparse._repeats import Repeats
 from functad.sparse._rewrite import Probes, Rewrite, Rule, Sites
-from functad.sparse._rows import Repeats, merge
-from functad.sparse._table import index_dtype, replicated
+from functad.sparse._rows import Rows
+from functad.sparse._sharding import replicated
+from functad.sparse._sizes import index_dtype
+from functad.sparse._table import Block, Places
 from functad.sparse._view import View, is_view
 from functad.transforms import Partition
-from functad.tree import Selector, describe, select
+from functad.tree import PyTree, Selector, describe, select
+
+Loss = Callable[[list[jax.Array]], tuple[jax.Array, PyTree]]
 
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -24,59 +37,106 @@ _NEEDS_VALUES = (
 )
 
 
+@dataclasses.dataclass
+class _Program:
+    """The traced loss, and the numbers of the differentiated leaves that count as tables."""
+
+    traced: Traced
+    primals: list[jax.Array]
+    rules: dict[str, Rule]
+    tables: list[int]
+
+    def rewrite(self, spare: jax.Array | None = None) -> Rewrite:
+        return Rewrite(self.rules, {n: self.primals[n].shape[0] for n in self.tables}, spare)
+
+    def run(
+        self, rewrite: Rewrite, jaxpr: core.Jaxpr, primals: list[jax.Array], probes: Probes
+    ) -> tuple[list[jax.Array], Sites]:
+        args = [View.of(x, n) if n in self.tables else x for n, x in enumerate(primals)]
+        outs, corners = rewrite.run(jaxpr, [*self.traced.closure, *args], probes)
+        # The loss is a scalar, so a view can only be a table that is handed back in `aux`.
+        return [x.dense() if is_view(x) else x for x in outs], corners
+
+    def survey(self, jaxpr: core.Jaxpr) -> tuple[dict[int, core.JaxprEqn], Sites]:
+        """The tables that a jaxpr of the loss uses whole, and the type of each lookup's corners."""
+        rewrite = self.rewrite()
+        sites = jax.eval_shape(lambda: self.run(rewrite, jaxpr, self.primals, None)[1])
+        return rewrite.whole, sites
+
+
 def sparse_value_and_grad(
-    loss: Callable[[list[Any]], tuple[Any, Any]],
+    loss: Loss,
     part: Partition,
     sparse: bool | Selector,
     rules: dict[str, Rule],
     merged: bool = True,
-) -> tuple[tuple[Any, Any], list[Any]]:
+) -> tuple[tuple[jax.Array, PyTree], list[jax.Array | Rows]]:
     """As `jax.value_and_grad(loss, has_aux=True)(part.primals)`, with `Rows` for the tables."""
-    primals, tables = part.primals, _candidates(part, sparse)
-    traced = _trace(loss, primals)
-
-    def run(rewrite: Rewrite, dense: dict[int, Any], probes: Probes) -> tuple[Any, Any]:
-        args = [dense.get(n, x) for n, x in enumerate(primals)]
-        args = [View.of(x, n) if n in rewrite.counts else x for n, x in enumerate(args)]
-        outs, ids = rewrite.run(traced.jaxpr, [*traced.closure, *args], probes)
-        # The loss is a scalar, so a view can only be a table that is handed back in `aux`.
-        return outs[0], ([x.dense() if is_view(x) else x for x in outs], ids)
-
-    def survey() -> tuple[Rewrite, Sites]:
-        rewrite = Rewrite(rules, {n: len(primals[n]) for n in tables})
-        return rewrite, jax.eval_shape(lambda: run(rewrite, {}, None)[1][1])
-
-    found, sites = survey()
-    while found.whole:
-        for n, eqn in found.whole.items():
-            _report(part.names()[n], eqn, selected=sparse is not True, indexed=n in found.indexed)
-        tables = [n for n in tables if n not in found.whole]
-        found, sites = survey()
-
-    def probed(dense: dict[int, Any], probes: Sites, spare: Any) -> tuple[Any, Any]:
-        return run(Rewrite(rules, found.counts, spare), dense, probes)
-
-    def differentiate() -> Any:
-        dense = {n: x for n, x in enumerate(primals) if n not in tables}
-        probes = {key: _zero_rows(primals[key[-1]], ids.shape) for key, ids in sites.items()}
-        backward = jax.grad(probed, argnums=(0, 1, 2), has_aux=True)
-        (grads, rows, _), (outs, ids) = backward(dense, probes, 0.0)
-        for n in tables:
-            mine = [(ids[key], rows[key]) for key in sites if key[-1] == n]
-            grads[n] = _collect(primals[n], mine, merged)
-        return outs, [grads[n] for n in range(len(primals))]
-
-    outs, grads = pruned(differentiate)
-    return traced.out.unflatten(outs), grads
+    tables = _candidates(part, sparse)
+    program = _Program(_trace(loss, part.primals), part.primals, rules, tables)
+    sites = _settle_tables(program, part, selected=sparse is not True)
+    outs, grads = pruned(lambda: _differentiate(program, sites))
+    if merged:
+        grads = [g._merged()._after(g.ready) if isinstance(g, Repeats) else g for g in grads]
+    return program.traced.out.unflatten(outs), grads
 
 
-def _trace(loss: Callable[..., Any], primals: list[Any]) -> Traced:
+def _differentiate(program: _Program, sites: Sites) -> tuple[list, list[jax.Array | Repeats]]:
+    primals = program.primals
+    jaxpr = program.traced.jaxpr.jaxpr
+
+    def probed_loss(
+        dense: list[jax.Array | None], probes: Sites, spare: jax.Array
+    ) -> tuple[jax.Array, tuple[list[jax.Array], Sites]]:
+        outs, corners = program.run(program.rewrite(spare), jaxpr, fill(dense, primals), probes)
+        return outs[0], (outs, corners)
+
+    dense = only(primals, [n not in program.tables for n in range(len(primals))])
+    probes = {key: _probe(primals[key[-1]], Places(x, key[-2])) for key, x in sites.items()}
+    gradient = jax.grad(probed_loss, argnums=(0, 1, 2), has_aux=True)
+    (grads, slopes, _), (outs, corners) = gradient(dense, probes, 0.0)
+
+    # The loss and its metrics read the tables, so whoever writes to the tables must wait for them.
+    # An input that is only handed back stays the same array, which `train_step` need not copy.
+    given = set(jaxpr.invars)
+    computed = [isinstance(var, core.Var) and var not in given for var in jaxpr.outvars]
+    ready, awaited = wait_for(only(outs, computed))
+    for n in program.tables:
+        terms = [Term(Places(corners[key], key[-2]), slopes[key]) for key in sites if key[-1] == n]
+        table = jax.typeof(primals[n])
+        grads[n] = Repeats(_joined(primals[n], terms), ready, table.shape, table.dtype)
+    return fill(awaited, outs), grads
+
+
+def _probe(table: jax.Array, places: Places) -> jax.Array:
+    # Inside `shard_map`, it must vary between devices as the table does. JAX would otherwise sum
+    # its gradient over the devices, though each looked up other rows.
+    return jnp.zeros_like(table, wide(jax.typeof(table).dtype), places.shape)
+
+
+def _joined(table: jax.Array, terms: Sequence[Term]) -> list[Term]:
+    """The terms as flat lists, one for each kind of block. There is always at least one."""
+    if not terms:
+        nowhere = Places.whole_rows(jnp.zeros(0, index_dtype(table.shape[0])), table.shape)
+        return [Term(nowhere, _probe(table, nowhere))]
+    by_block: dict[Block, list[Term]] = {}
+    for term in terms:
+        by_block.setdefault(term.places.block, []).append(term)
+    joined = []
+    for block, alike in by_block.items():
+        corners = [replicated(p.corners).reshape(p.count, len(block.axes)) for p, _ in alike]
+        values = [replicated(x).reshape(p.count, *block.shape) for p, x in alike]
+        joined.append(Term(Places(jnp.concatenate(corners), block), jnp.concatenate(values)))
+    return joined
+
+
+def _trace(loss: Loss, primals: list[jax.Array]) -> Traced:
     try:
         return trace(loss, primals)
     except _NEEDS_VALUES:
         pass
 
-    def eager(primals: list[Any]) -> Any:
+    def eager(primals: list[jax.Array]) -> tuple[jax.Array, PyTree]:
         """Outside `jit`, the loss may branch on values computed from its other arguments."""
         with jax.ensure_compile_time_eval():
             return loss(primals)
@@ -108,32 +168,56 @@ def _candidates(part: Partition, sparse: bool | Selector) -> list[int]:
     return tables
 
 
-def _report(name: str, eqn: core.JaxprEqn, selected: bool, indexed: bool) -> None:
-    use = (
-        f"{name} is used whole by `{eqn.primitive.name}` at {source_line(eqn) or 'an unknown line'}"
-    )
-    fix = (
+def _settle_tables(program: _Program, part: Partition, selected: bool) -> Sites:
+    """Drop from the program's tables those that must be dense, and return the others' lookups."""
+    jaxpr = program.traced.jaxpr.jaxpr
+    first = len(program.traced.closure)
+    indexed = looked_up(program.traced.jaxpr, {first + n: n for n in program.tables})
+    whole, sites = program.survey(jaxpr)
+    meant = [n for n in whole if selected or n in indexed]
+    if meant:
+        # A metric may read all of a table, since no gradient passes through `aux`.
+        loss_alone = without_dead_code(jaxpr, [n == 0 for n in range(len(jaxpr.outvars))])
+        by_loss, _ = program.survey(loss_alone)
+        whole = {
+            n: by_loss.get(n, eqn) for n, eqn in whole.items() if n in by_loss or n not in meant
+        }
+    for n in program.tables:
+        if n in whole and selected:
+            use, fix = _whole_use(part.names()[n], whole[n])
+            raise ValueError(f"{use}, so its gradient cannot be Rows. {fix}")
+        if n in whole and n in indexed:
+            use, fix = _whole_use(part.names()[n], whole[n])
+            warn(f"{use} as well as looked up, so its gradient is a dense array. {fix}")
+        elif sliced := indexed.get(n):
+            warn(
+                f"Most of {part.names()[n]} is sliced at {source_line(sliced)} before it is looked "
+                "up, so every row of the slice is touched, at the cost of a dense gradient. Shift "
+                "the indices instead, as in table[ids + 1] for table[1:][ids]."
+            )
+    if whole:
+        program.tables = [n for n in program.tables if n not in whole]
+        _, sites = program.survey(jaxpr)
+    return sites
+
+
+def _whole_use(name: str, eqn: core.JaxprEqn) -> tuple[str, str]:
+    """Where a table is used whole, and what to do about it."""
+    line = source_line(eqn) or "an unknown line"
+    use = f"{name} is used whole by `{eqn.primitive.name}` at {line}"
+    if is_custom(eqn) or eqn.primitive.name == "shard_map":
+        return use, (
+            "Lookups cannot be followed into a custom_vjp, the closure of a custom_jvp, a "
+            "shard_map, or an fd.loop under vmap. Look the rows up outside it, and pass those in."
+        )
+    if eqn.primitive.name == "pvary":
+        return use, (
+            "Inside shard_map, JAX sums the gradient of a replicated table over the devices. Take "
+            "the gradient of jax.lax.pcast(table, axis_name, to='varying') instead, and sum with "
+            "jax.lax.all_gather(rows, axis_name, tiled=True, to='invarying')."
+        )
+    return use, (
         "Index the table before any other operation. To regularise only the touched rows, "
         "penalise what you looked up, as in jnp.sum(table[ids] ** 2), or use the optimiser's "
         "weight decay. For a use that needs no gradient, write jax.lax.stop_gradient(table)."
     )
-    if is_custom(eqn):
-        fix = (
-            "Lookups cannot be followed into a custom_vjp, the closure of a custom_jvp, or an "
-            "fd.loop under vmap. Look the rows up outside it, and pass those in."
-        )
-    if selected:
-        raise ValueError(f"{use}, so its gradient cannot be Rows. {fix}")
-    if indexed:
-        warn(f"{use} as well as looked up, so its gradient is a dense array. {fix}")
-
-
-def _zero_rows(table: Any, shape: tuple[int, ...]) -> jax.Array:
-    return jnp.zeros((*shape, *table.shape[1:]), jax.typeof(table).dtype)
-
-
-def _collect(table: Any, lookups: list[tuple[Any, Any]], merged: bool) -> Any:
-    lookups = lookups or [(jnp.zeros(0, index_dtype(len(table))), _zero_rows(table, (0,)))]
-    ids = jnp.concatenate([replicated(i).ravel() for i, _ in lookups])
-    rows = jnp.concatenate([replicated(x).reshape(i.size, *table.shape[1:]) for i, x in lookups])
-    return merge(ids, rows, table.shape) if merged else Repeats._of(ids, rows, table.shape)

@@ -1,182 +1,213 @@
-"""Lookups in a `View`. Each is a batch of windows, whichever primitive spells it.
+"""Lookups in a `View`: `gather`, `dynamic_slice` and `slice`, each seen as a batch of slices.
 
-A window reads whole rows, adds their probe, and only then cuts out its columns. The probe's
-cotangent is therefore the gradient of those rows.
+A lookup reads only its own entries from the table, and adds its probe to them (`_rewrite.py` says
+what a probe is). Only then does it repeat and arrange them as the view says. So the probe's
+cotangent is the gradient of exactly those entries, summed over the repeats.
 """
 
 import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from functad.sparse._table import index_dtype, placed, replicated, take
+from functad.core import cast, wide, widen
+from functad.sparse._sharding import everywhere, placed, replicated
+from functad.sparse._sizes import clamped, index_dtype
+from functad.sparse._table import Block, Places, read
 from functad.sparse._view import View
 
 Mode = lax.GatherScatterMode
 
 
 @dataclasses.dataclass
-class Windows:
-    """For each axis of a view, a start (an int, or an array of shape `batch`), size and stride."""
+class Slices:
+    """Slices of one size, from one view.
 
-    starts: Sequence[Any]
+    Attributes:
+        starts: For each axis of the view, an int or an array of shape `batch`. All are in range.
+        sizes: The length of a slice along each axis.
+        strides: The step along each axis.
+        batch: The shape in which the slices are stacked.
+        inside: Which slices were in range before they were clamped. The others get no gradient.
+        fill: What those others hold, if not the clamped slice.
+        collapsed: The axes of a slice that the result lacks.
+        offset_dims: Where its other axes lie in the result, if not first.
+    """
+
+    starts: Sequence[jax.Array | int]
     sizes: Sequence[int]
     strides: Sequence[int]
     batch: tuple[int, ...] = ()
-    inside: Any = None  # Windows that are not get no gradient,
-    fill: Any = None  # and this value if there is one.
+    inside: jax.Array | None = None
+    fill: float | None = None
     collapsed: Sequence[int] = ()
     offset_dims: Sequence[int] | None = None
 
-    def positions(self, axis: int, dtype: Any = jnp.int32) -> Any:
-        """Shape `(*batch, size)`."""
+    def positions(self, axis: int, dtype: jnp.dtype) -> jax.Array:
+        """The positions that each slice reads along an axis, in the shape `(*batch, size)`."""
         steps = self.strides[axis] * lax.iota(dtype, self.sizes[axis])
         start = jnp.asarray(self.starts[axis], dtype)
         return jnp.broadcast_to(start[..., None] + steps, (*self.batch, self.sizes[axis]))
 
-    def along(self, x: Any, axis: int, rank: int) -> Any:
-        """`x`, of shape `(*batch, size)`, with its last axis as one of `rank`."""
-        return jnp.expand_dims(x, [len(self.batch) + a for a in range(rank) if a != axis])
+    def span(self, axis: int) -> int:
+        """The length from a slice's first position to its last."""
+        size = self.sizes[axis]
+        return 0 if size == 0 else (size - 1) * self.strides[axis] + 1
+
+    def per_slice(self, mask: jax.Array) -> jax.Array:
+        """A mask of shape `batch`, in a shape that broadcasts to `(*batch, *sizes)`."""
+        return jnp.expand_dims(mask, range(mask.ndim, mask.ndim + len(self.sizes)))
 
     def order(self) -> list[int]:
         """For each axis of the result, which of `(*batch, *sizes)` it is."""
         lead = len(self.batch)
         order = list(range(lead))
-        kept = [lead + a for a in range(len(self.sizes)) if a not in self.collapsed]
+        kept = [lead + axis for axis in range(len(self.sizes)) if axis not in self.collapsed]
         for place, axis in zip(self.offset_dims or range(len(kept)), kept, strict=True):
             order.insert(place, axis)
         return order
 
-    def finish(self, x: Any) -> Any:
-        gone = [len(self.batch) + a for a in self.collapsed]
+    def as_result(self, x: jax.Array) -> jax.Array:
+        """`x`, of shape `(*batch, *sizes)`, with the axes that the lookup's result has."""
         order = self.order()
-        return lax.squeeze(lax.transpose(x, order + gone), range(len(order), x.ndim))
+        collapsed = [len(self.batch) + axis for axis in self.collapsed]
+        return lax.squeeze(lax.transpose(x, order + collapsed), range(len(order), x.ndim))
 
 
-def _clamp(start: Any, last: int) -> tuple[Any, Any]:
-    """A start of any integer type, moved into `[0, last]`, and whether it was there."""
-    start = replicated(jnp.asarray(start))
-    clamped = jnp.clip(start, 0, min(last, jnp.iinfo(start.dtype).max))
-    return clamped.astype(index_dtype(last)), clamped == start
+def _clamp(start: jax.Array, last: int) -> tuple[jax.Array, jax.Array]:
+    return clamped(replicated(jnp.asarray(start)), last)
 
 
-def _gather(eqn: core.JaxprEqn, view: View, indices: Any) -> Windows | None:
-    dims, sizes, mode = (eqn.params[k] for k in ("dimension_numbers", "slice_sizes", "mode"))
+def _gather(eqn: core.JaxprEqn, view: View, indices: jax.Array) -> Slices | None:
+    dims = eqn.params["dimension_numbers"]
+    sizes = eqn.params["slice_sizes"]
+    mode = eqn.params["mode"]
     if mode not in (Mode.CLIP, Mode.FILL_OR_DROP, Mode.PROMISE_IN_BOUNDS):
         return None
-    indices = placed(indices, _whole(view.table))
-    batch, starts, inside = indices.shape[:-1], [0] * len(sizes), []
+    indices = placed(indices, everywhere(view.table))
+    batch = indices.shape[:-1]
+    starts: list[jax.Array | int] = [0] * len(sizes)
+    in_range = []
     for k, axis in enumerate(dims.start_index_map):
         starts[axis], within = _clamp(indices[..., k], view.shape[axis] - sizes[axis])
-        inside.append(within)
+        in_range.append(within)
     for axis, k in zip(dims.operand_batching_dims, dims.start_indices_batching_dims, strict=True):
-        starts[axis] = lax.broadcasted_iota(jnp.int32, batch, k)  # type: ignore
-    # A broken promise is clamped going forward and dropped going back, as JAX does.
-    drops = mode != Mode.CLIP and inside
-    return Windows(
-        starts,
-        sizes,
-        [1] * len(sizes),
-        batch,
-        functools.reduce(operator.and_, inside) if drops else None,
-        eqn.params["fill_value"] if drops and mode == Mode.FILL_OR_DROP else None,
-        sorted([*dims.collapsed_slice_dims, *dims.operand_batching_dims]),
-        dims.offset_dims,
-    )
+        starts[axis] = lax.broadcasted_iota(jnp.int32, batch, k)
+    collapsed = sorted([*dims.collapsed_slice_dims, *dims.operand_batching_dims])
+    slices = Slices(starts, sizes, [1] * len(sizes), batch, None, None, collapsed, dims.offset_dims)
+    # An index that breaks its promise is clamped going forward and dropped going back, as in JAX.
+    if mode != Mode.CLIP and in_range:
+        slices.inside = functools.reduce(operator.and_, in_range)
+        slices.fill = eqn.params["fill_value"] if mode == Mode.FILL_OR_DROP else None
+    return slices
 
 
-def _whole(table: Any) -> jax.sharding.NamedSharding:
-    return jax.typeof(table).sharding.update(spec=jax.sharding.PartitionSpec())
-
-
-def _dynamic_slice(eqn: core.JaxprEqn, view: View, *starts: Any) -> Windows:
+def _dynamic_slice(eqn: core.JaxprEqn, view: View, *given: jax.Array) -> Slices:
     sizes = eqn.params["slice_sizes"]
-    clamped = [_clamp(i, n - size)[0] for i, n, size in zip(starts, view.shape, sizes, strict=True)]
-    return Windows(clamped, sizes, [1] * len(sizes))
+    starts = [_clamp(i, n - size)[0] for i, n, size in zip(given, view.shape, sizes, strict=True)]
+    return Slices(starts, sizes, [1] * len(sizes))
 
 
-def _slice(eqn: core.JaxprEqn, view: View) -> Windows:
+def _slice(eqn: core.JaxprEqn, view: View) -> Slices:
     sizes = eqn.outvars[0].aval.shape  # type: ignore
-    return Windows(eqn.params["start_indices"], sizes, eqn.params["strides"] or [1] * len(sizes))
+    return Slices(eqn.params["start_indices"], sizes, eqn.params["strides"] or [1] * len(sizes))
 
 
-RULES: dict[str, Callable[..., Windows | None]] = {
+RULES: dict[str, Callable[..., Slices | None]] = {
     "gather": _gather,
     "dynamic_slice": _dynamic_slice,
     "slice": _slice,
 }
+"""The slices that each primitive takes, or `None` for a form of it that is not understood."""
 
 
-def _live(view: View, windows: Windows) -> Any:
-    """Which lanes of each window are live, in a shape that broadcasts to `(*batch, *sizes)`."""
-    rank = len(view.shape)
-    origin = jnp.zeros((1,) * (len(windows.batch) + rank), jnp.int32)
-    index = [
-        origin if n == 1 else windows.along(windows.positions(a), a, rank)
-        for a, n in enumerate(view.live.shape)
-    ]
-    return replicated(view.live)[tuple(index)]
-
-
-def every_row(view: View, windows: Windows) -> bool:
+def spans_every_row(view: View, slices: Slices) -> bool:
     count = jnp.shape(view.table)[0]
-    return windows.sizes[view.axes.index(0)] == count > 1
+    return slices.sizes[view.axes.index(0)] == count and count not in (0, 1)
 
 
-def pick_lanes(view: View, windows: Windows) -> View | None:
-    """The view that results if each window holds the whole table."""
-    own = [a for a, t in enumerate(view.axes) if t is not None]
-    cut = any(windows.sizes[a] != view.shape[a] or a in windows.collapsed for a in own)
-    if cut or windows.fill is not None:
+def pick_repeats(view: View, slices: Slices) -> View | None:
+    """The view that results if each slice is whole repeats of the table. Otherwise `None`."""
+    own = [at for at, axis in enumerate(view.axes) if axis is not None]
+    is_cut = any(slices.sizes[at] != view.shape[at] or at in slices.collapsed for at in own)
+    if is_cut or slices.fill is not None:
         return None
-    order, lead = windows.order(), len(windows.batch)
-    shape, axes = (*windows.batch, *windows.sizes), (None,) * lead + view.axes
-    live = None if view.live is None else _live(view, windows)
-    if windows.inside is not None:
-        inside = jnp.expand_dims(windows.inside, range(lead, len(shape)))
-        live = inside if live is None else live & inside
+    shape = (*slices.batch, *slices.sizes)
+    axes = (None,) * len(slices.batch) + view.axes
+    live = _live(view, slices)
     return view.but(
-        shape=tuple(shape[a] for a in order),
-        axes=tuple(axes[a] for a in order),
-        live=None if live is None else windows.finish(live),
+        shape=tuple(shape[at] for at in slices.order()),
+        axes=tuple(axes[at] for at in slices.order()),
+        live=None if live is None else slices.as_result(live),
     )
 
 
-def read(view: View, windows: Windows, probe: Any) -> tuple[Any, Any]:
-    """The result of a lookup, and the rows that it touches: the table's length for none."""
-    count, *row = jnp.shape(view.table)
-    lead, rank = len(windows.batch), len(view.shape)
-    ids = windows.positions(view.axes.index(0), index_dtype(count))
-    x = jnp.zeros((*ids.shape, *row), view.table.dtype) if view.zero else take(view.table, ids)
-    if probe is not None:
-        x = x + probe
-    for t, n in enumerate(row, start=1):
-        a = view.axes.index(t)
-        start, size, stride = windows.starts[a], windows.sizes[a], windows.strides[a]
-        if size != n and isinstance(start, int):
-            x = lax.slice_in_dim(x, start, min(start + size * stride, n), stride, lead + t)
-        elif size != n:
-            columns = windows.along(windows.positions(a), t, len(row) + 1)
-            x = jnp.take_along_axis(x, columns, lead + t, mode="promise_in_bounds")
-    x = view.arrange(x, (*windows.batch, *windows.sizes))
+def block_of(view: View, slices: Slices) -> Block:
+    """The part of each row that the slices read. A strided slice reads its whole span."""
+    row = jnp.shape(view.table)[1:]
+    shape = tuple(slices.span(view.axes.index(axis)) for axis in range(1, 1 + len(row)))
+    cut = [axis for axis, (n, whole) in enumerate(zip(shape, row, strict=True), 1) if n != whole]
+    return Block((0, *cut), shape)
 
-    spread = lambda mask: jnp.expand_dims(mask, range(lead, lead + rank))
-    live = None if view.live is None else _live(view, windows)
-    if windows.inside is not None:
-        inside = spread(windows.inside)
-        live = inside if live is None else live & inside
-        if windows.fill is not None:
-            x = jnp.where(inside, x, jnp.asarray(windows.fill, x.dtype))
+
+def look_up(view: View, slices: Slices, probe: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    """The result of a lookup, and the corners of the blocks that it touches."""
+    places = _places(view, slices)
+    if view.zero:
+        x = jnp.zeros_like(view.table, view.dtype, places.shape)
+    else:
+        x = view.cast(read(view.table, places))
+    # The probe skips each cast to a narrow float, and the repeats are made in float32. Cotangents
+    # then reach the sum over a row's lookups unrounded, and are never summed in half precision.
+    x = widen(x)
+    if probe is not None:
+        for dtype in view.casts:
+            probe = cast(probe, wide(dtype))
+        x = x + probe
+    for at, axis in enumerate(view.axes):
+        if axis not in (None, 0) and slices.strides[at] != 1:
+            x = lax.slice_in_dim(x, 0, None, slices.strides[at], len(slices.batch) + axis)
+    x = cast(view.arrange(x, (*slices.batch, *slices.sizes)), view.dtype)
+
+    if slices.inside is not None and slices.fill is not None:
+        x = jnp.where(slices.per_slice(slices.inside), x, jnp.asarray(slices.fill, x.dtype))
+    live = _live(view, slices)
     if live is not None:
-        ids = jnp.where(jnp.any(live, range(lead, lead + rank))[..., None], ids, count)
-    if view.stopped:
-        x = lax.stop_gradient(x)
-    elif view.live is not None:  # Lanes may share a row, which only the live ones then train.
-        x = jnp.where(live, x, lax.stop_gradient(x))  # type: ignore
-    return windows.finish(x), ids
+        is_touched = jnp.any(live, range(len(slices.batch), live.ndim))[..., None]
+        places = places.in_rows(jnp.where(is_touched, places.rows, jnp.shape(view.table)[0]))
+    # A slice that is dead all through touches no row. But one may hold live and dead repeats.
+    x = view.stop_unless(None if view.live is None else live, x)
+    return slices.as_result(x), places.corners
+
+
+def _places(view: View, slices: Slices) -> Places:
+    """One block for each row of each slice."""
+    block = block_of(view, slices)
+    dtype = jnp.result_type(*(index_dtype(jnp.shape(view.table)[axis]) for axis in block.axes))
+    rows = slices.positions(view.axes.index(0), dtype)
+    starts = [jnp.asarray(slices.starts[view.axes.index(axis)], dtype) for axis in block.axes[1:]]
+    columns = [jnp.broadcast_to(start[..., None], rows.shape) for start in starts]
+    return Places(jnp.stack([rows, *columns], axis=-1), block)
+
+
+def _live(view: View, slices: Slices) -> jax.Array | None:
+    """Where gradients pass, if not everywhere, in a shape that broadcasts to `(*batch, *sizes)`."""
+    inside = None if slices.inside is None else slices.per_slice(slices.inside)
+    if view.live is None:
+        return inside
+    lead = len(slices.batch)
+    rank = len(view.shape)
+
+    def index(axis: int, length: int) -> jax.Array:
+        if length == 1:
+            return jnp.zeros((1,) * (lead + rank), jnp.int32)
+        others = [lead + other for other in range(rank) if other != axis]
+        return jnp.expand_dims(slices.positions(axis, index_dtype(length)), others)
+
+    live = replicated(view.live)[tuple(index(*pair) for pair in enumerate(view.live.shape))]
+    return live if inside is None else live & inside

@@ -1,9 +1,14 @@
-"""Run a jaxpr with its tables as `View`s, adding a probe to the rows of each lookup.
+"""Run a jaxpr with its tables as `View`s, adding a probe to what each lookup reads.
 
-A probe is an array of zeros, one row for each row that is read. Differentiating with respect to
-the probes in place of the table gives the gradient of exactly those rows, and JAX does it through
-`scan`, `cond` and `checkpoint` as it does for any other input. A first, abstract run without
-probes finds the lookups and their shapes, and the tables that are used whole.
+A *probe* is an array of zeros, one for each entry that a lookup reads. It changes no value, but its
+gradient is the gradient of those entries. So the loss is differentiated with respect to the probes
+in place of the table, and JAX does that through `scan`, `cond` and `checkpoint` as it does for any
+other input. The table itself is a constant, and no array of its size is made.
+
+An equation with a view among its inputs does one of four things. It makes another view
+(`_view.py`), is a lookup (`_lookup.py`), passes the view to a body of its own (`_control.py`), or
+uses the table *whole*, which is noted. A first, abstract run without probes finds those uses, and
+the shape of each lookup.
 """
 
 import dataclasses
@@ -16,19 +21,30 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from functad.core import evaluate, rebind
-from functad.sparse import _lookup, _view
-from functad.sparse._lazy import Broadcasts, located
-from functad.sparse._table import placed, under
+from functad.sparse import _broadcasts, _lookup, _view
+from functad.sparse._broadcasts import Broadcast, full, located, small
+from functad.sparse._sharding import placed, under
 from functad.sparse._view import View, is_view
 
-Sites = dict[tuple[int, ...], Any]
-"""One array a lookup. The key is its place among nested equations, then its table's number."""
+Value = jax.Array | View
+
+Sites = dict[tuple, jax.Array]
+"""One array for each lookup: its probe, or the corners of the blocks that it touched.
+
+A key is the lookup's place among nested equations, then its `Block`, then its table's number. The
+array of a lookup in a loop has a leading axis for the steps.
+"""
 
 Probes = Sites | jax.Array | None
-"""One for each lookup; or one scalar for all; or none."""
+"""One probe for each lookup, or one scalar for them all, or none."""
 
-Rule = Callable[["Rewrite", core.JaxprEqn, list[Any], Probes], tuple[Sequence[Any], Sites] | None]
-"""Gives the outputs and touched rows of an equation with a view among its inputs, or None."""
+Outcome = tuple[Sequence[Value], Sites]
+"""The outputs of an equation or a jaxpr, and the corners of each lookup in it."""
+
+Rule = Callable[["Rewrite", core.JaxprEqn, list[Any], Probes], Outcome | None]
+"""Runs an equation that has a view among its inputs. `None` means that it uses the table whole."""
+
+_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}  # Plain calls, and where their body is.
 
 
 def below(probes: Probes, place: int) -> Probes:
@@ -38,76 +54,95 @@ def below(probes: Probes, place: int) -> Probes:
     return {key[1:]: probe for key, probe in probes.items() if key[0] == place}
 
 
-def within(place: int, ids: Sites) -> Sites:
-    return {(place, *key): rows for key, rows in ids.items()}
+def within(place: int, corners: Sites) -> Sites:
+    """The inverse of `below`: the sites of one equation or branch, as its parent knows them."""
+    return {(place, *key): x for key, x in corners.items()}
 
 
 @dataclasses.dataclass
 class Rewrite:
+    """One run of the loss.
+
+    Attributes:
+        rules: The rule for each primitive that has a body.
+        counts: The length of each table, by its number.
+        spare: The probe of lookups that JAX cannot differentiate, as `_control._while` explains.
+        whole: For each table that has been used whole, the first equation that did so.
+    """
+
     rules: dict[str, Rule]
-    counts: dict[int, int]  # Each table's number of rows.
-    spare: Any = None  # The probe of lookups that JAX cannot differentiate: see `_while`.
+    counts: dict[int, int]
+    spare: jax.Array | None = None
     whole: dict[int, core.JaxprEqn] = dataclasses.field(default_factory=dict)
-    indexed: set[int] = dataclasses.field(default_factory=set)  # By indices that are arrays.
-    broadcasts: Broadcasts = dataclasses.field(default_factory=Broadcasts)
 
-    def run(self, jaxpr: Any, args: Sequence[Any], probes: Probes) -> tuple[list[Any], Sites]:
-        """The outputs, which may be views, and the rows that each lookup touches."""
-        places, ids = itertools.count(), {}
+    def run(
+        self, jaxpr: core.ClosedJaxpr | core.Jaxpr, args: Sequence[Any], probes: Probes
+    ) -> tuple[list[Any], Sites]:
+        """The jaxpr's outputs, which may be views, and the corners that each lookup touches."""
+        places = itertools.count()
+        corners: Sites = {}
 
-        def rule(eqn: core.JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+        def rule(eqn: core.JaxprEqn, inputs: list[Any]) -> Sequence[Value | Broadcast]:
             place = next(places)
             if any(map(is_view, inputs)):
-                if found := self._with_views(eqn, inputs, below(probes, place)):
-                    ids.update(within(place, found[1]))
-                    return found[0]
+                if outcome := self._with_views(eqn, inputs, below(probes, place)):
+                    corners.update(within(place, outcome[1]))
+                    return outcome[0]
                 inputs = self.densify(eqn, inputs, eqn.invars)
-            # Only the predicates that `select_n` gets under `vmap` need to be kept small.
+            # Under `vmap`, `cond` chooses between tables by a mask broadcast to their size.
             if eqn.outvars and getattr(eqn.outvars[0].aval, "dtype", None) == jnp.bool_:
-                return self.broadcasts.bind(eqn, inputs)
-            return rebind(eqn, inputs)
+                return _broadcasts.bind(eqn, inputs)
+            return rebind(eqn, [full(x) for x in inputs])
 
-        return evaluate(jaxpr, args, rule), ids
+        return [full(x) for x in evaluate(jaxpr, args, rule)], corners
 
     def densify(self, eqn: core.JaxprEqn, values: Sequence[Any], atoms: Sequence[Any]) -> list[Any]:
-        """`values` as arrays, noting that `eqn` uses the tables among them whole."""
-        for x in filter(is_view, values):
-            if x.number is not None and not x.stopped:
+        """`values` as arrays of the types of `atoms`, noting that `eqn` uses any tables whole."""
+        for x in values:
+            if is_view(x) and x.has_gradient:
                 self.whole.setdefault(x.number, eqn)
-        pairs = zip(values, atoms, strict=True)
-        return [placed(x.dense(), v.aval.sharding) if is_view(x) else x for x, v in pairs]
+        return [
+            placed(x.dense(), atom.aval.sharding) if is_view(x) else x
+            for x, atom in zip(values, atoms, strict=True)
+        ]
 
-    def _with_views(self, eqn: core.JaxprEqn, inputs: list[Any], probes: Probes) -> Any:
+    def _with_views(self, eqn: core.JaxprEqn, inputs: list[Any], probes: Probes) -> Outcome | None:
         name = eqn.primitive.name
-        if name in self.rules:
-            known = len(self.whole)
-            found = self.rules[name](self, eqn, inputs, probes)
-            self.whole |= {n: located(self.whole[n], eqn) for n in list(self.whole)[known:]}
-            return found
+        if name in _CALLS or name in self.rules:
+            return self._with_body(eqn, inputs, probes)
         if name in _lookup.RULES:
             with under(jax.typeof(inputs[0].table).sharding):
-                return self._lookup(eqn, inputs, probes)
+                return self._look_up(eqn, inputs, probes)
         view = None
-        if name == "select_n" and not is_view(inputs[0]):
-            view = _view.select(self.broadcasts.small(inputs[0]), *inputs[1:])
+        if name == "select_n":
+            view = _view.select(small(inputs[0]), inputs[1:])
         elif name in _view.RULES:
-            view = _view.RULES[name](eqn, *inputs)
+            view = _view.RULES[name](eqn, *map(full, inputs))
         return view and ([view], {})
 
-    def _lookup(self, eqn: core.JaxprEqn, inputs: list[Any], probes: Probes) -> Any:
-        view: View = inputs[0]
-        windows = _lookup.RULES[eqn.primitive.name](eqn, *inputs)
-        if windows is None:
-            return None
-        if _lookup.every_row(view, windows):
-            lanes = _lookup.pick_lanes(view, windows)
-            return lanes and ([lanes], {})
-        if view.number is None or view.stopped:
-            out, ids = _lookup.read(view, windows, None)[0], {}
+    def _with_body(self, eqn: core.JaxprEqn, inputs: list[Any], probes: Probes) -> Outcome | None:
+        name = eqn.primitive.name
+        before = set(self.whole)
+        if name in _CALLS:
+            outcome = self.run(eqn.params[_CALLS[name]], inputs, probes)
         else:
-            key = (view.number,)
-            out, rows = _lookup.read(view, windows, probes[key] if type(probes) is dict else probes)
-            ids = {key: rows}
-            if eqn.primitive.name != "slice":
-                self.indexed.add(view.number)
-        return [placed(out, eqn.outvars[0].aval.sharding)], ids  # type: ignore
+            outcome = self.rules[name](self, eqn, [full(x) for x in inputs], probes)
+        for number in self.whole.keys() - before:
+            self.whole[number] = located(self.whole[number], eqn)
+        return outcome
+
+    def _look_up(self, eqn: core.JaxprEqn, inputs: list[Any], probes: Probes) -> Outcome | None:
+        view: View = inputs[0]
+        slices = _lookup.RULES[eqn.primitive.name](eqn, *inputs)
+        if slices is None:
+            return None
+        if _lookup.spans_every_row(view, slices):
+            picked = _lookup.pick_repeats(view, slices)
+            return picked and ([picked], {})
+        key = (_lookup.block_of(view, slices), view.number)
+        probe = None
+        if view.has_gradient:
+            probe = probes[key] if isinstance(probes, dict) else probes
+        out, corners = _lookup.look_up(view, slices, probe)
+        out = placed(out, eqn.outvars[0].aval.sharding)  # type: ignore
+        return [out], {key: corners} if view.has_gradient else {}

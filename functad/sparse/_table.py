@@ -1,109 +1,109 @@
-"""Read and write a table's rows in place, on one device or many.
+"""Read and write parts of a table in place, on one device or many.
 
-On a mesh, row numbers and the rows themselves are replicated. Each device then reads and writes
-only the rows that it holds, and the one exchange is a sum of the rows that were read.
+Everywhere in this folder, a row number equal to the table's length is *padding*: it names no row.
 """
 
-import contextlib
-from collections.abc import Callable
-from typing import Any
+import dataclasses
+import math
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
 
-from functad.tree import is_tracer
-
-
-def index_dtype(count: int) -> Any:
-    """The type of the row numbers of a table, which include `count` itself as padding."""
-    if count < 2**31:
-        return jnp.int32
-    if not jax.config.jax_enable_x64:  # type: ignore
-        raise ValueError(
-            f"A table of {count} rows needs 64-bit row numbers. Turn on jax_enable_x64."
-        )
-    return jnp.int64
+from functad.core import cast, wide
+from functad.sparse._narrow import set_narrow_rows, set_rows
+from functad.sparse._sharding import everywhere, on_mesh, replicated
 
 
-def under(sharding: NamedSharding) -> contextlib.AbstractContextManager:
-    """Work under the mesh of this sharding, if it has one."""
-    mesh: Any = sharding.mesh
-    return contextlib.nullcontext() if mesh.empty else jax.sharding.use_abstract_mesh(mesh)
+class Block(NamedTuple):
+    """The part of a row that a lookup reads.
+
+    For `t[i, j]` on a table of shape `(4, 1000, 2)`, `axes` is `(0, 1)` and `shape` is `(1, 2)`.
+    """
+
+    axes: tuple[int, ...]  # The axes of the table that are indexed: 0, and each that is cut.
+    shape: tuple[int, ...]  # Its length along each axis after the first.
 
 
-def placed(x: Any, sharding: NamedSharding) -> Any:
-    """`x` with this sharding in its type."""
-    if sharding.mesh.empty or jax.typeof(x).sharding == sharding:
-        return x
-    with under(sharding):
-        return jax.sharding.reshard(x, sharding)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Places:
+    """Some blocks of a table. The last axis of `corners` holds a start for each of `block.axes`."""
+
+    corners: jax.Array
+    block: Block = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def whole_rows(cls, rows: jax.Array, table_shape: tuple[int, ...]) -> Self:
+        return cls(rows[..., None], Block((0,), table_shape[1:]))
+
+    @property
+    def rows(self) -> jax.Array:
+        return lax.index_in_dim(self.corners, 0, self.corners.ndim - 1, keepdims=False)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.corners.shape[:-1])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the values at these places."""
+        return (*self.corners.shape[:-1], *self.block.shape)
+
+    def in_rows(self, rows: jax.Array) -> "Places":
+        """The same blocks of other rows."""
+        corners = jnp.concatenate([rows[..., None], self.corners[..., 1:]], axis=-1)
+        return Places(corners, self.block)
+
+    def dimension_numbers(self) -> tuple[tuple[int, ...], ...]:
+        """As `lax.gather` and `lax.scatter` both take them."""
+        within_block = tuple(range(self.corners.ndim - 1, len(self.shape)))
+        return within_block, (0,), self.block.axes
 
 
-def replicated(x: Any) -> Any:
-    """`x`, whole on every device of its mesh if it has one."""
-    mesh = jax.typeof(x).sharding.mesh
-    if mesh.empty or not is_tracer(x):
-        return _concrete_replicated(x)
-    whole = NamedSharding(mesh, PartitionSpec())
-    if mesh.explicit_axes:
-        return placed(x, whole)
-    return lax.with_sharding_constraint(x, whole) if mesh.are_all_axes_auto else x
+def read(table: jax.Array, places: Places) -> jax.Array:
+    """The table's values at the places. Padding reads the last row."""
+
+    def gather(table: jax.Array, places: Places) -> jax.Array:
+        dims = lax.GatherDimensionNumbers(*places.dimension_numbers())
+        return lax.gather(table, places.corners, dims, (1, *places.block.shape), mode="clip")
+
+    if math.prod(places.shape) == 0:
+        return jnp.zeros_like(table, shape=places.shape)
+    if places.count == 1:
+        # XLA would make this a slice, and repeat the slice in each computation that uses it. Some
+        # of those may come after a write, and need a copy of the table. It never repeats a gather.
+        twice = Places(jnp.stack([places.corners] * 2), places.block)
+        return read(table, twice)[0]
+    if wide(table.dtype) != table.dtype:
+        # A CPU may gather narrow floats from the table cast to float32. XLA fuses that cast into
+        # the gather, unless it can first move it out of a loop, and then it casts the whole table.
+        table, places = lax.optimization_barrier((table, places))
+    return replicated(on_mesh(gather, table, places, out=everywhere(table)))
 
 
-def _concrete_replicated(x: Any) -> Any:
-    sharding = None if is_tracer(x) else getattr(x, "sharding", None)
-    if isinstance(sharding, NamedSharding):
-        return jax.device_put(x, sharding.update(spec=PartitionSpec()))
-    return x
+def add_at(table: jax.Array, places: Places, values: jax.Array) -> jax.Array:
+    """The table with `values` added at the places. Padding is dropped, even if it holds NaN."""
 
+    def scatter(table: jax.Array, places: Places, values: jax.Array) -> jax.Array:
+        dims = lax.ScatterDimensionNumbers(*places.dimension_numbers())
+        return lax.scatter_add(table, places.corners, values, dims, mode="drop")
 
-def _explicit(table: Any) -> NamedSharding | None:
-    sharding = jax.typeof(table).sharding
-    return sharding if sharding.mesh.explicit_axes else None
-
-
-def _on_mesh(table: Any, fun: Callable[..., Any], whole: bool, *rest: Any) -> Any:
-    """`fun(table, *rest)`, leaving it to the compiler to split the work on an explicit mesh."""
-    rest = tuple(map(replicated, rest))
-    if (sharding := _explicit(table)) is None:
-        return fun(table, *rest)
-    out = sharding.update(spec=PartitionSpec()) if whole else sharding
-    with under(sharding):
-        return jax.sharding.auto_axes(fun, out_sharding=out)(table, *rest)
-
-
-def take(table: Any, ids: Any) -> jax.Array:
-    """The rows `ids`. Padding reads the last row."""
-    get = lambda t, i: jnp.asarray(t).at[i].get(mode="clip", wrap_negative_indices=False)
-    return replicated(_on_mesh(table, get, True, ids))
-
-
-def put(table: Any, ids: Any, rows: Any, *, add: bool = False) -> jax.Array:
-    """The table with `rows` written at `ids`, or added there. Padding is dropped."""
-    table = jnp.asarray(table)
-    rows = rows.astype(table.dtype)
-
-    def scatter(table: Any, ids: Any, rows: Any) -> Any:
-        write = table.at[ids].add if add else table.at[ids].set
-        return write(rows, mode="drop", wrap_negative_indices=False)
-
-    if not ids.size:
+    if values.size == 0 or table.size == 0:
         return table
-    if table.dtype.itemsize < 4 and not add and jax.typeof(table).sharding.mesh.size <= 1:
-        return _put_narrow(table, ids, rows)
-    return _on_mesh(table, scatter, False, ids, rows)
+    values = cast(values, table.dtype)
+    return on_mesh(scatter, table, places, values, out=jax.typeof(table).sharding)
 
 
-@jax.jit
-def _put_narrow(table: Any, ids: Any, rows: Any) -> Any:
-    """Some releases of XLA scatter into a 16-bit table on a CPU through a float32 copy of it."""
+def take(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """The rows `ids`. Padding reads the last row."""
+    return read(table, Places.whole_rows(ids, table.shape))
 
-    def by_row(table: Any) -> Any:
-        write = lambda k, table: lax.dynamic_update_index_in_dim(table, rows[k], ids[k], 0)
-        return lax.fori_loop(0, jnp.sum(ids < len(table)), write, table)  # Padding comes last.
 
-    return lax.platform_dependent(
-        table, cpu=by_row, default=lambda table: table.at[ids].set(rows, mode="drop")
-    )
+def put(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+    """The table with `rows`, of its own dtype, written at `ids`. No row may be named twice."""
+    if rows.size == 0:
+        return table
+    scatter = set_rows if wide(table.dtype) == table.dtype else set_narrow_rows
+    return on_mesh(scatter, jnp.asarray(table), ids, rows, out=jax.typeof(table).sharding)

@@ -21,6 +21,7 @@ from functad.tree._map import is_whole as is_whole
 from functad.tree._map import leaves, map, map_with_path
 from functad.tree._nodes import FREE as FREE
 from functad.tree._nodes import KEPT as KEPT
+from functad.tree._nodes import LAYOUT as LAYOUT
 from functad.tree._nodes import LAYOUT_FIELD as LAYOUT_FIELD
 from functad.tree._nodes import DictNode as DictNode
 from functad.tree._nodes import Node as Node

@@ -63,6 +63,29 @@ def test_touched_rows_get_the_dense_update_and_others_stay(name):
     assert {q.primitive.name for q in made} <= {"scatter", "scatter-add", "jit"}
 
 
+@pytest.mark.parametrize("levels", [4, N], ids=["most rows", "few rows"])
+@pytest.mark.parametrize("name", ["sgd", "clipped adamw", "block rms"])
+def test_a_lookup_by_two_indices_touches_whole_rows(name, levels):
+    def loss(t, at):
+        return jnp.sum(jnp.sin(t[jnp.array([0, 3]), at])) + t[3, 1::2, 0].prod()
+
+    bare, t = ACCEPTED[name], jnp.asarray(table(5, 2)[:levels])
+    step = fd.train_step(loss, bare, sparse=True, donate=False)
+
+    @jax.jit
+    def both(t, state, at):
+        updates, new = bare.update(jax.grad(loss)(t, at), state, t)
+        hit = jnp.zeros((levels, 1, 1), bool).at[jnp.array([0, 3])].set(True)
+        lazy = lambda new, old: jnp.where(hit, new, old) if new.ndim else new
+        return step(t, state, at)[:2], jax.tree.map(lazy, (t + updates, new), (t, state))
+
+    now = t, bare.init(t)
+    for at in ([[1, 1], [1, 9]], [[-1, 3], [2, 3]]):
+        now, want = both(*now, np.array(at))
+        for a, b in zip(jax.tree.leaves(now), jax.tree.leaves(want), strict=True):
+            np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6)
+
+
 REFUSED = {
     "adafactor": (optax.adafactor(0.1), "reduces over all rows"),
     "factored": (optax.adafactor(0.1, min_dim_size_to_factor=2), "reduces over all rows"),

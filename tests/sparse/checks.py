@@ -3,6 +3,7 @@
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import functad as fd
@@ -48,3 +49,24 @@ def check(f, e, *args, rows=None):
     if len(got.indices) < N:
         assert not table_sized(jax.make_jaxpr(sparse)(e, *args), e)
     return got
+
+
+def check_derivatives(f, e):
+    """The gradient of `f(table, scale)` has JAX's derivatives, for both, forward and in reverse."""
+    direction = table(*e.shape[1:], seed=1)
+
+    def derivatives(gradient, differentiate):
+        def projected(e, scale):
+            return jnp.vdot(gradient(e, scale), direction)
+
+        tangent = jax.jvp(gradient, (e, 1.5), (direction, 2.0))[1]
+        return tangent, *differentiate(projected, (0, 1))(e, 1.5)
+
+    def sparse(e, scale):
+        return fd.grad(f, sparse=lambda e: e)(e, scale).todense()
+
+    # The reference is in forward mode: in reverse, JAX drops a clamped index's second derivative.
+    got = jax.jit(lambda: derivatives(sparse, jax.grad))()
+    want = jax.jit(lambda: derivatives(jax.grad(f), jax.jacfwd))()
+    for a, b in zip(got, want, strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4)

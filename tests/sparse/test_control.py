@@ -6,7 +6,7 @@ from jax import lax
 
 import functad as fd
 from functad.core import gate
-from tests.sparse.checks import N, assert_rows, check, table, touched
+from tests.sparse.checks import N, assert_rows, check, check_derivatives, table, touched
 
 IDS = np.array([7, 1, 7, 4], "i4")
 
@@ -157,6 +157,10 @@ def test_a_sparse_gradient_can_be_differentiated(name):
     dense = lambda e: jnp.sum(jax.grad(f)(e, IDS) ** 2)
     got, want = jax.jit(lambda e: (jax.grad(sparse)(e), jax.grad(dense)(e)))(table(3))
     np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)
+
+
+def test_a_custom_rule_keeps_derivatives_of_what_the_gradient_holds_constant():
+    check_derivatives(lambda e, scale: jnp.sum(skewed(e, IDS, scale)[0] ** 3), table(3))
 
 
 def test_it_works_outside_jit():

@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 import functad as fd
-from tests.sparse.checks import N, assert_rows, check, table, touched
+from tests.sparse.checks import N, assert_rows, check, check_derivatives, table, touched
 
 IDS = np.array([7, 1, 7, 4], "i4")
 
@@ -150,3 +150,52 @@ def test_random_programs_agree_with_jax(seed):
     rng = np.random.default_rng(seed)
     f = program(rng, 3)
     check(lambda e, i: jax.vmap(f, (None, 0))(e, i).sum(), table(3), rng.integers(-5, N, 3))
+
+
+@pytest.mark.parametrize("seed", range(10, 13))
+def test_random_gradients_have_derivatives_in_both_modes(seed):
+    rng = np.random.default_rng(seed)
+    inner, ids = program(rng, 2), rng.integers(-5, N, 2)
+
+    def f(e, scale):
+        return jnp.sin(scale * jax.vmap(inner, (None, 0))(e, ids)).sum()
+
+    check_derivatives(f, table(3))
+
+
+def exported(fun, *shapes):
+    symbols = jax.export.SymbolicScope()
+
+    def spec(x):
+        if not isinstance(x, tuple) or not isinstance(x[0], str):
+            return x
+        return jax.ShapeDtypeStruct(jax.export.symbolic_shape(x[0], scope=symbols), x[1])
+
+    return jax.export.export(jax.jit(fun))(*map(spec, shapes)).call
+
+
+def of_any_batch(e, i):
+    either = lambda k: lax.cond(k > 3, lambda: e[k, 0], lambda: e[k + 1, k % 3] ** 2)
+    return jnp.sin(e[i]).mean() + jax.vmap(either)(i).sum() + lax.map(lambda k: e[k, 1], i).sum()
+
+
+@pytest.mark.parametrize("length", [str(N), "n"])
+def test_a_gradient_exports_with_symbolic_shapes(length):
+    def gradient(e, i):
+        rows = fd.grad(of_any_batch, sparse=True)(e, i)
+        return (rows + rows / 2).todense() if length == "n" else rows + rows / 2
+
+    call = exported(gradient, (f"{length}, 3", "f4"), ("b", "i4"))
+    for ids in (IDS[:1], np.arange(-3, 50, dtype="i4")):
+        got, want = call(table(3), ids), 1.5 * jax.jit(jax.grad(of_any_batch))(table(3), ids)
+        np.testing.assert_allclose(got if length == "n" else got.todense(), want, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_training_step_exports_with_a_symbolic_batch(dtype):
+    tx = fd.optimizer(optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.1)))
+    step = fd.train_step(lambda e, i: e[i].astype("f4").mean(), tx, sparse=True, donate=False)
+    e = jnp.asarray(table(3), dtype)
+    call = exported(lambda e, i: step(e, tx.init(e), i)[0], e, ("b, 2", "i4"))
+    ids = IDS.reshape(2, 2)
+    np.testing.assert_allclose(*map(np.float32, (call(e, ids), step(e, tx.init(e), ids)[0])), 1e-5)

@@ -1,0 +1,69 @@
+"""Sum the gradients of lookups that read the same row."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from functad.core import wide
+from functad.sparse._sizes import is_static
+from functad.sparse._table import Places, add_at
+
+
+class Term(NamedTuple):
+    """An array of a table's shape that is zero but for `values`, summed at a list of places."""
+
+    places: Places
+    values: jax.Array
+
+
+def sum_terms(terms: Sequence[Term], shape: tuple[int, ...], dtype: jnp.dtype) -> jax.Array:
+    """The sum of the terms, as an array of this shape and dtype."""
+    # In half precision, the sum would stop growing after a few hundred repeats.
+    total = jnp.zeros(shape, wide(dtype))
+    for term in terms:
+        total = add_at(total, *term)
+    return total.astype(dtype)
+
+
+@jax.jit(static_argnames=("shape", "dtype", "slots"))
+def merge(
+    terms: Sequence[Term], shape: tuple[int, ...], dtype: jnp.dtype, slots: int
+) -> tuple[jax.Array, jax.Array]:
+    """The rows that the terms touch, ascending and then padded to `slots`, and the sum in each."""
+    ids = jnp.concatenate([term.places.rows for term in terms])
+    if slots == 0:
+        return ids[:0], jnp.zeros((0, *shape[1:]), dtype)
+    distinct, targets = _distinct(ids, shape[0], slots)
+    targets = jnp.where(ids < shape[0], targets, slots)  # Padding stays out of every sum.
+    shares = lax.split(targets, [term.places.count for term in terms])
+    moved = [
+        Term(term.places.in_rows(rows), term.values)
+        for term, rows in zip(terms, shares, strict=True)
+    ]
+    return distinct, sum_terms(moved, (slots, *shape[1:]), dtype)
+
+
+def _distinct(ids: jax.Array, padding: int, slots: int) -> tuple[jax.Array, jax.Array]:
+    """As `jnp.unique` with `return_inverse`, `size` and `fill_value`, but faster."""
+
+    def without_repeats(ascending: jax.Array) -> tuple[jax.Array, jax.Array]:
+        is_first = jnp.concatenate([jnp.ones(1, bool), ascending[1:] != ascending[:-1]])
+        ranks = jnp.cumsum(is_first, dtype=ids.dtype) - 1
+        return jnp.full(slots, padding, ids.dtype).at[ranks].set(ascending, mode="drop"), ranks
+
+    def by_search(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """On a CPU, sorting one array and searching it takes half the time of sorting pairs."""
+        distinct, _ = without_repeats(lax.sort(ids, is_stable=False))
+        return distinct, jnp.searchsorted(distinct, ids, method="scan").astype(ids.dtype)
+
+    def by_pairs(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+        ascending, order = lax.sort_key_val(ids, lax.iota(ids.dtype, ids.size))
+        distinct, ranks = without_repeats(ascending)
+        return distinct, jnp.zeros_like(ranks).at[order].set(ranks, unique_indices=True)
+
+    if not is_static(slots):  # The search must know how many halvings it takes.
+        return by_pairs(ids)
+    return lax.platform_dependent(ids, cpu=by_search, default=by_pairs)
