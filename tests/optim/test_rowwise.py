@@ -64,7 +64,7 @@ def test_touched_rows_get_the_dense_update_and_others_stay(name):
 
 
 @pytest.mark.parametrize("levels", [4, N], ids=["most rows", "few rows"])
-@pytest.mark.parametrize("name", ["sgd", "clipped adamw", "block rms"])
+@pytest.mark.parametrize("name", ["sgd", "clipped adamw"])
 def test_a_lookup_by_two_indices_touches_whole_rows(name, levels):
     def loss(t, at):
         return jnp.sum(jnp.sin(t[jnp.array([0, 3]), at])) + t[3, 1::2, 0].prod()

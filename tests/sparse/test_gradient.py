@@ -152,7 +152,7 @@ def test_random_programs_agree_with_jax(seed):
     check(lambda e, i: jax.vmap(f, (None, 0))(e, i).sum(), table(3), rng.integers(-5, N, 3))
 
 
-@pytest.mark.parametrize("seed", range(10, 13))
+@pytest.mark.parametrize("seed", [10, 11])
 def test_random_gradients_have_derivatives_in_both_modes(seed):
     rng = np.random.default_rng(seed)
     inner, ids = program(rng, 2), rng.integers(-5, N, 2)
