@@ -23,6 +23,7 @@ from functad.core._linearity import has_linear_rule
 from functad.core._names import argument_name, call_naming, function_name, resolve_argnums, warn
 from functad.core._primitives import ELEMENTWISE
 from functad.core._program import Program, is_custom, lift_literals, snapshot
+from functad.core._repeat import mark_repeated
 from functad.core._wide_sums import broadcast_wide, has_narrow, is_narrow, with_wide_sums
 
 __all__ = [
@@ -49,6 +50,7 @@ __all__ = [
     "is_custom",
     "is_narrow",
     "lift_literals",
+    "mark_repeated",
     "only",
     "pull_back",
     "rebind",

@@ -3,28 +3,25 @@
 Nothing here calls JAX, so it may run inside a callback.
 """
 
-import contextlib
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from functad.core import function_name, warn
 from functad.interop import _tensors
-from functad.interop._tensors import torch
-from functad.tree import Treedef, flatten, is_inexact, show
+from functad.interop._tensors import Tensor, torch
+from functad.tree import PyTree, Treedef, flatten, is_inexact, show
 
 
 @dataclasses.dataclass
 class Tape:
-    """One run of the function. `roots` stand for the inputs that need gradients."""
+    """One run of the function, with its graph. `roots` stand for the inputs that need gradients."""
 
-    roots: list[Any]
-    outs: list[Any]
+    roots: list[Tensor]
+    outs: list[Tensor]
     out: Treedef
 
-    def pull(self, cotangents: dict[int, Any]) -> list[Any]:
+    def pull(self, cotangents: dict[int, Tensor]) -> list[Tensor]:
         """One gradient a root, in JAX's convention: for complex numbers, PyTorch's conjugate."""
         kept = [i for i in cotangents if self.outs[i].requires_grad]
         outs = [self.outs[i] for i in kept]
@@ -44,14 +41,17 @@ class Tape:
 class Runner:
     """The user's function, on flat lists of tensors."""
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        self.fn, self.name, self.warned = fn, function_name(fn), False
+    def __init__(self, fn: Callable[..., PyTree]) -> None:
+        self.fn = fn
+        self.name = function_name(fn)
+        self.warned = False
 
-    def run(self, treedef: Treedef, views: Sequence[Any], wanted: Sequence[int]) -> Tape:
+    def run(self, treedef: Treedef, views: Sequence[Tensor], wanted: Sequence[int]) -> Tape:
         """Call the function on copies of `views`, which it is free to overwrite."""
         with torch.inference_mode(False), torch.enable_grad():
-            # Adding -0.0 makes the copy. It is no leaf, so it may be changed in place, and the
-            # graph holds one number and not JAX's buffer.
+            # An input that needs a gradient is copied by adding a root of -0.0, which changes no
+            # value. PyTorch lets the sum be changed in place, as it would not a leaf of the graph,
+            # and the graph then holds one number and not JAX's buffer.
             roots = {
                 i: views[i].new_full((), -0.0).expand(views[i].shape).requires_grad_()
                 for i in wanted
@@ -66,16 +66,16 @@ class Runner:
         out.check_static("result", hashable=False)
         outs = [torch.as_tensor(x) for x in leaves]
         for i, x in enumerate(outs):
-            _tensors.check_dense(x, lambda i=i: show("result", out.paths[i]))
+            _tensors.check_dense(x, _tensors.leaf_path("result", out, i))
         if not self.warned:
             self._look_for_parameters(outs, [*roots.values(), *inputs])
         if not self.warned and wanted and not any(x.requires_grad for x in outs):
             self._look_for_numbers(leaves, out)
         return Tape([*roots.values()], outs, out)
 
-    def _look_for_parameters(self, outs: Sequence[Any], ours: Sequence[Any]) -> None:
-        known = set(map(id, ours))
-        found = [x for x in _graph_leaves(outs) if id(x) not in known]
+    def _look_for_parameters(self, outs: Sequence[Tensor], ours: Sequence[Tensor]) -> None:
+        known = set(ours)  # Tensors hash by identity.
+        found = [x for x in _graph_leaves(outs) if x not in known]
         if found:
             self.warned = True
             warn(
@@ -85,7 +85,7 @@ class Runner:
                 ".requires_grad_(False)."
             )
 
-    def _look_for_numbers(self, leaves: Sequence[Any], out: Treedef) -> None:
+    def _look_for_numbers(self, leaves: Sequence[PyTree], out: Treedef) -> None:
         for path, x in zip(out.paths, leaves, strict=True):
             if not _tensors.is_tensor(x) and is_inexact(x):
                 self.warned = True
@@ -96,14 +96,16 @@ class Runner:
                 )
 
 
-def _is_named(x: Any) -> bool:
+def _is_named(x: object) -> bool:
     """Whether `x` is what `torch.max` or `torch.sort` returns, which is no namedtuple."""
-    return type(x).__module__ == "torch.return_types"
+    return isinstance(x, tuple) and type(x) in torch.return_types.all_return_types
 
 
-def _graph_leaves(outs: Sequence[Any]) -> Iterator[Any]:
+def _graph_leaves(outs: Sequence[Tensor]) -> Iterator[Tensor]:
+    """The tensors in which a backward pass from `outs` would end."""
     yield from (x for x in outs if x.requires_grad and x.grad_fn is None)
-    pending, seen = [x.grad_fn for x in outs], {None}
+    pending: list = [x.grad_fn for x in outs]
+    seen: set = {None}
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)
@@ -112,7 +114,7 @@ def _graph_leaves(outs: Sequence[Any]) -> Iterator[Any]:
                 yield node.variable
 
 
-def checksum(outs: Sequence[Any]) -> Any:
+def checksum(outs: Sequence[Tensor]) -> Tensor:
     """The norm and the sum of each output, to tell whether a second run gave the same."""
     rows = [torch.zeros(0)]
     for x in filter(_tensors.is_inexact_tensor, outs):
@@ -126,7 +128,7 @@ def checksum(outs: Sequence[Any]) -> Any:
     return torch.cat(rows).float()
 
 
-def check_replay(name: str, outs: Sequence[Any], expected: Any) -> None:
+def check_same(name: str, outs: Sequence[Tensor], expected: Tensor) -> None:
     """Raise unless the outputs are those of the first run, but for the order of additions."""
     floats = filter(_tensors.is_inexact_tensor, outs)
     rows = (x.view(-1, 2).tolist() for x in (checksum(outs), expected))
@@ -138,37 +140,3 @@ def check_replay(name: str, outs: Sequence[Any], expected: Any) -> None:
                 "it closes over has been modified by an inplace operation, or it keeps state or "
                 "draws from a generator of its own. Pass what changes as an argument."
             )
-
-
-def rng_state(device: Any) -> Any:
-    """The state of PyTorch's default generators, as bytes of one length for every device."""
-    state = torch.zeros(rng_size(), dtype=torch.uint8)
-    parts = [torch.get_rng_state()]
-    parts += [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
-    state[: sum(map(len, parts))] = torch.cat(parts)
-    return state
-
-
-@functools.cache
-def rng_size() -> int:
-    return len(torch.get_rng_state()) + 64  # A CUDA generator's state is a seed and an offset.
-
-
-@contextlib.contextmanager
-def rewound(state: Any, device: Any) -> Iterator[None]:
-    """Draw the random numbers that followed `state` again. All zeros: none were drawn."""
-    if not state.any():
-        yield
-        return
-    with forked(device):
-        count = len(torch.get_rng_state())
-        torch.set_rng_state(state[:count].clone())
-        if device.type == "cuda":
-            size = len(torch.cuda.get_rng_state(device))
-            torch.cuda.set_rng_state(state[count : count + size].clone(), device)
-        yield
-
-
-def forked(device: Any) -> Any:
-    """A context that leaves the default generators as it found them."""
-    return torch.random.fork_rng([device.index or 0] if device.type == "cuda" else [])

@@ -9,22 +9,35 @@ so there a view must not be dropped until the work that reads it has finished.
 import contextlib
 import importlib
 import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
-from functad.tree import describe
+from functad.tree import Naming, Treedef, describe, show
 
 Where = Callable[[], str]
 """Prints a leaf's path, should an error need it."""
 
+_DLPACK_CPU = 1
 _ALIGNMENT = 64  # What XLA's kernels may assume of a buffer.
 
 
-def require_torch() -> Any:
+class Buffer(Protocol):
+    """A JAX array on one device, or the buffer that a callback is given."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+
+def require_torch() -> ModuleType:
     try:
         return importlib.import_module("torch")
     except ImportError as error:
@@ -35,6 +48,8 @@ def require_torch() -> Any:
 
 
 class _LazyTorch:
+    """Stands for the module `torch`, which `import functad` must not import."""
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # Tools such as doctest inspect a module's globals.
             raise AttributeError(name)
@@ -44,27 +59,34 @@ class _LazyTorch:
 
 if TYPE_CHECKING:
     import torch
+    from torch import Tensor
+    from torch import device as Device
 else:
     torch = _LazyTorch()
+    Tensor = Device = object  # Annotations are evaluated, and must not import PyTorch.
 
 
-def is_tensor(x: Any) -> bool:
+def leaf_path(name: Naming, treedef: Treedef, index: int) -> Where:
+    return lambda: show(name, treedef.paths[index])
+
+
+def is_tensor(x: object) -> bool:
     return isinstance(x, torch.Tensor)
 
 
-def is_inexact_tensor(x: Any) -> bool:
+def is_inexact_tensor(x: Tensor) -> bool:
     return x.is_floating_point() or x.is_complex()
 
 
-def torch_dtype(dtype: Any) -> Any:
+def torch_dtype(dtype: DTypeLike) -> "torch.dtype":
     return getattr(torch, np.dtype(dtype).name)
 
 
-def numpy_dtype(tensor: Any) -> np.dtype:
+def numpy_dtype(tensor: Tensor) -> np.dtype:
     return jnp.dtype(str(tensor.dtype).removeprefix("torch."))
 
 
-def refuse_wide(where: Where, dtype: Any) -> TypeError:
+def _too_wide(where: Where, dtype: DTypeLike) -> TypeError:
     narrow = jax.dtypes.canonicalize_dtype(dtype)
     return TypeError(
         f"{where()} is {dtype}, and JAX would cut its values to {narrow}. Turn on 64-bit types "
@@ -76,11 +98,11 @@ def jax_dtype(dtype: np.dtype, where: Where) -> np.dtype:
     """The dtype that JAX will use. Integers may narrow, since `narrow` checks each value."""
     found = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
     if found != dtype and jnp.issubdtype(dtype, jnp.inexact):
-        raise refuse_wide(where, dtype)
+        raise _too_wide(where, dtype)
     return found
 
 
-def narrow(tensor: Any, dtype: np.dtype, where: Where) -> Any:
+def narrow(tensor: Tensor, dtype: np.dtype, where: Where) -> Tensor:
     """The tensor in `dtype`, its `jax_dtype`. PyTorch's indices are int64, and mostly fit."""
     cast = tensor.to(torch_dtype(dtype))
     if cast is not tensor and not torch.equal(cast.to(tensor.dtype), tensor):
@@ -91,19 +113,19 @@ def narrow(tensor: Any, dtype: np.dtype, where: Where) -> Any:
     return cast
 
 
-def as_array(x: Any, where: Where) -> jax.Array:
+def as_array(x: ArrayLike, where: Where) -> jax.Array:
     """A traced leaf as a JAX array, with the values it had."""
     if isinstance(x, np.ndarray | np.generic):
         dtype = jax.dtypes.canonicalize_dtype(x.dtype)
         with np.errstate(over="ignore"):
             cast = np.array(x, dtype)
         if dtype != x.dtype and not np.array_equal(cast, x, equal_nan=True):
-            raise refuse_wide(where, x.dtype)
+            raise _too_wide(where, x.dtype)
         x = cast
     return x if isinstance(x, jax.Array) else jnp.asarray(x)
 
 
-def check_dense(tensor: Any, where: Where) -> None:
+def check_dense(tensor: Tensor, where: Where) -> None:
     if tensor.layout != torch.strided or tensor.device.type not in ("cpu", "cuda"):
         raise TypeError(
             f"{where()} is a {tensor.layout} tensor on {tensor.device}, which JAX cannot read. "
@@ -111,15 +133,22 @@ def check_dense(tensor: Any, where: Where) -> None:
         )
 
 
-def check_dtype(x: Any, where: Where) -> None:
-    if not hasattr(torch, x.dtype.name):
-        raise TypeError(
-            f"{where()} is {describe(x)}, for which PyTorch has no dtype. Cast it, or for a random "
-            "key pass jax.random.key_data(key)."
-        )
+def as_arrays(leaves: Sequence[ArrayLike], treedef: Treedef, name: Naming) -> list[jax.Array]:
+    """The leaves of a struct as JAX arrays that can become tensors."""
+    arrays = []
+    for i, leaf in enumerate(leaves):
+        where = leaf_path(name, treedef, i)
+        x = as_array(leaf, where)
+        if not hasattr(torch, x.dtype.name):
+            raise TypeError(
+                f"{where()} is {describe(x)}, for which PyTorch has no dtype. Cast it, or for a "
+                "random key pass jax.random.key_data(key)."
+            )
+        arrays.append(x)
+    return arrays
 
 
-def array_view(tensor: Any) -> jax.Array:
+def array_view(tensor: Tensor) -> jax.Array:
     """The tensor as a JAX array, in the same memory if its layout allows."""
     tensor = tensor.detach().resolve_conj().resolve_neg()
     # JAX refuses stepped and expanded tensors, and gives transposed ones a layout of their own.
@@ -134,34 +163,40 @@ def array_view(tensor: Any) -> jax.Array:
         return jax.dlpack.from_dlpack(tensor)
 
 
-def array_copy(tensor: Any) -> jax.Array:
+def array_copy(tensor: Tensor) -> jax.Array:
     if tensor.is_cuda:
         view = array_view(tensor)
         return jnp.copy(view).block_until_ready()
     return array_view(tensor.detach().clone(memory_format=torch.contiguous_format))
 
 
-def take_array(tensors: list[Any]) -> jax.Array:
+def take_array(tensors: list[Tensor]) -> jax.Array:
     """Pop a tensor and give JAX its memory, or a copy if anybody else could still write to it."""
     original = tensors.pop()
-    tensor, alive = original.detach(), weakref.ref(original)
+    tensor = original.detach()
+    alive = weakref.ref(original)
     del original
-    count, storage = getattr(torch._C, "_storage_Use_Count", None), tensor.untyped_storage()
+    storage = tensor.untyped_storage()
+    # Only a private function counts the holders of a storage. Without it we always copy.
+    count = getattr(torch._C, "_storage_Use_Count", None)
     # Two holders are ours. A storage that cannot be resized is borrowed, as from NumPy.
     sole = count and alive() is None and count(storage._cdata) == 2 and storage.resizable()
     return array_view(tensor) if sole and not tensor.is_cuda else array_copy(tensor)
 
 
-def tensor_view(x: Any) -> Any:
-    """A JAX array on one device, or the buffer of a callback, as a tensor in the same memory."""
+def device_of(x: Buffer) -> Device:
+    kind, index = x.__dlpack_device__()  # type: ignore
+    return torch.device("cpu") if kind == _DLPACK_CPU else torch.device("cuda", index)
+
+
+def tensor_view(x: Buffer) -> Tensor:
+    """The buffer as a tensor in the same memory."""
     if 0 in x.shape:
-        kind, index = x.__dlpack_device__()
-        device = "cpu" if kind == 1 else f"cuda:{index}"
-        return torch.empty(x.shape, dtype=torch_dtype(x.dtype), device=device)
+        return torch.empty(x.shape, dtype=torch_dtype(x.dtype), device=device_of(x))
     return torch.from_dlpack(x)
 
 
-def tensor_copy(x: jax.Array) -> Any:
+def tensor_copy(x: jax.Array) -> Tensor:
     if len(x.devices()) > 1:
         x = jax.device_put(x, min(x.devices(), key=lambda device: device.id))
     view = tensor_view(x)
@@ -175,7 +210,7 @@ def on_one_cpu(x: jax.Array) -> bool:
     return len(devices) == 1 and next(iter(devices)).platform == "cpu"
 
 
-def finish(device: Any) -> None:
+def finish(device: Device) -> None:
     """Wait for the work that PyTorch has queued."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()

@@ -73,6 +73,8 @@ class Rules:
                 return True
             self.linear.add(eqn)
             return sum(is_inexact(v.aval) for v in eqn.outvars) > 1
+        if eqn.primitive.name == "functad_torch":  # PyTorch code may have such a rule inside.
+            return True
         if eqn.primitive in (primitives.custom_jvp_call_p, primitives.while_p):
             return False  # A backward pass never reaches the rules inside these.
         return any([self._search(inner) for inner in core.jaxprs_in_params(eqn.params)])

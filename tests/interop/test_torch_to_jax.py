@@ -11,7 +11,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
 
 import functad as fd
-from functad.interop._torch_to_jax import _TAPES
+from functad.core import Program, evaluate, mark_repeated
+from functad.interop._passes import TAPES
 
 torch = pytest.importorskip("torch")
 
@@ -237,7 +238,7 @@ def test_outside_jit_the_graph_is_used_again_and_then_freed():
     f = fd.torch_to_jax(lambda x: runs.append(1) or x.sin())
     consume = jax.jit(lambda pullback: (pullback, pullback(jnp.ones((2, 3)))[0]))
     gc.collect()
-    before = len(_TAPES)
+    before = len(TAPES)
     for x in (X, 2 * X):
         pullback = fd.vjp(f, x)[1]
         again, gradient = consume(pullback)
@@ -245,7 +246,7 @@ def test_outside_jit_the_graph_is_used_again_and_then_freed():
     assert (len(runs), consume._cache_size()) == (2, 1)
     del pullback
     gc.collect()
-    assert len(_TAPES) == before
+    assert len(TAPES) == before
     close(again(np.ones_like(X))[0], np.cos(2 * X))
 
 
@@ -256,6 +257,73 @@ def test_dropout_has_the_same_mask_in_both_passes(mode):
     (first, y), (second, z) = (jax.device_get(both(jnp.ones(64))) for _ in range(2))
     assert_array_equal([first, second], [y, z])
     assert (y != z).any()
+
+
+def in_scan(f):
+    return lambda x: jax.lax.scan(lambda c, _: (f(c), None), x, length=2)[0]
+
+
+RECOMPUTED = {
+    "checkpoint": jax.checkpoint,
+    "nested": lambda f: jax.checkpoint(lambda x: f(jax.checkpoint(f)(x))),
+    "checkpoint of scan": lambda f: jax.checkpoint(in_scan(jax.jit(f))),
+    "scan of checkpoint": lambda f: in_scan(jax.checkpoint(f)),
+    "vmap": lambda f: lambda x: jax.vmap(jax.checkpoint(f))(x.reshape(2, -1)).ravel(),
+    "off the gradient's path": lambda f: jax.checkpoint(lambda x: x * f(jnp.ones(64))),
+    "all saved": lambda f: jax.checkpoint(f, policy=jax.checkpoint_policies.everything_saveable),
+}
+dropout = lambda x: torch.nn.functional.dropout(x, 0.5)
+
+
+@MODES
+@pytest.mark.parametrize("name", RECOMPUTED)
+def test_a_checkpoint_draws_the_same_numbers_going_back(mode, name):
+    f = RECOMPUTED[name](fd.torch_to_jax(dropout))
+    both = mode(jax.grad(lambda x: ((y := f(x)).sum(), y), has_aux=True))
+    (first, y), (second, z) = (jax.device_get(both(jnp.ones(64))) for _ in range(2))
+    assert_array_equal([first, second], [y, z])  # It is linear, and the input is 1.
+    assert (y != z).any() and (y[:32] != y[32:]).any()
+
+
+def test_a_checkpointed_loss_with_random_numbers():
+    weights = 2.0 ** np.arange(16, dtype="f")  # The value spells out the mask.
+    loss = jax.checkpoint(fd.torch_to_jax(lambda x: dropout(x).sum()))
+    value, gradient = jax.jit(jax.value_and_grad(loss))(weights)
+    assert value == gradient @ weights
+
+
+def test_code_that_will_be_repeated_may_not_draw_random_numbers():
+    def first_run(fn):
+        f = in_scan(lambda x: jax.lax.cond(x[0, 0] < 9, jax.vmap(fd.torch_to_jax(fn)), abs, x))
+        marked = mark_repeated(jax.make_jaxpr(jax.checkpoint(f))(X))
+        return jax.block_until_ready(evaluate(marked, [X]))
+
+    close(first_run(torch.sin), [np.sin(np.sin(X))])
+    with pytest.raises(Exception, match=r"drew random numbers.*jax\.random"):
+        first_run(dropout)
+
+
+def test_two_traces_are_one_program():
+    f = fd.torch_to_jax(torch.sin)
+    for fun in (f, jax.grad(lambda x: f(x).sum())):
+        assert len({Program(jax.make_jaxpr(lambda x, fun=fun: fun(x))(X)) for _ in range(2)}) == 1
+
+
+def test_a_shared_narrow_argument_gets_its_whole_gradient():
+    total = lambda w: jax.vmap(fd.torch_to_jax(torch.mul), (None, 0))(w, ones).astype("f").sum()
+    ones = jnp.ones(320, "bfloat16")
+    assert jax.jit(jax.grad(total))(ones[0]) == 320
+
+
+def test_in_a_map_padding_does_not_count_for_a_backward_function_of_the_users():
+    def penalised(x):
+        if x.requires_grad:
+            x.register_hook(lambda gradient: gradient + 1)
+        return 2 * x
+
+    f = fd.torch_to_jax(penalised)
+    loss = lambda w: fd.seq.sum(fd.seq.map(lambda x: f(w * x), fd.pack([1.0, 2.0])))
+    assert fd.jit(fd.grad(loss))(1.0) == 9
 
 
 @MODES
