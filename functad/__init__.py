@@ -12,7 +12,10 @@ from functad.transforms import (
     Pullback,
     RecompileWarning,
     check_grads,
+    checkpoint,
+    custom_jvp,
     custom_vjp,
+    eval_shape,
     hessian,
     jacfwd,
     jacrev,
@@ -21,6 +24,7 @@ from functad.transforms import (
     vjp,
     vmap,
 )
+from functad.transforms import linearize_structs as linearize
 from functad.tree import static_field
 
 __all__ = [
@@ -31,8 +35,11 @@ __all__ = [
     "apply_updates",
     "batches",
     "check_grads",
+    "checkpoint",
+    "custom_jvp",
     "custom_vjp",
     "decide",
+    "eval_shape",
     "grad",
     "hessian",
     "jacfwd",
@@ -40,6 +47,7 @@ __all__ = [
     "jax_to_torch",
     "jit",
     "jvp",
+    "linearize",
     "loop",
     "match",
     "one_hot",

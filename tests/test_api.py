@@ -12,6 +12,10 @@ import functad as fd
 
 PACKAGE = Path(fd.__file__).parent
 
+DERIVATIVE = (
+    "f, argnums=0, has_aux=False, holomorphic=False, allow_int=False, *, wrt=None, frozen=None"
+)
+
 # A release may add a name here, or a keyword option at the end of a signature.
 SIGNATURES = {
     "Pullback.__call__": "(self, cotangent, /, *extra)",
@@ -24,14 +28,24 @@ SIGNATURES = {
     "apply_updates": "(params, updates)",
     "batches": "(items, size, *, seed=None, sharding=None)",
     "check_grads": "(f, args, *, rtol=None, seed=0)",
-    "custom_vjp": "(f)",
+    "checkpoint": (
+        "(f=None, *, prevent_cse=True, policy=None, static_argnums=(), static_argnames=())"
+    ),
+    "custom_jvp": "(f, nondiff_argnums=(), nondiff_argnames=())",
+    "custom_vjp": "(f, nondiff_argnums=(), nondiff_argnames=())",
+    "eval_shape": "(f, /, *args, **kwargs)",
+    "linearize": "(f, *primals, has_aux=False)",
     "decide": "(logits)",
-    "grad": "(f, argnums=0, has_aux=False, *, wrt=None, frozen=None, sparse=False)",
-    "hessian": "(f, argnums=0, has_aux=False, *, wrt=None, frozen=None, chunk_size=None)",
-    "jacfwd": "(f, argnums=0, has_aux=False, *, wrt=None, frozen=None, chunk_size=None)",
-    "jacrev": "(f, argnums=0, has_aux=False, *, wrt=None, frozen=None, chunk_size=None)",
+    "grad": f"({DERIVATIVE}, sparse=False)",
+    "hessian": f"({DERIVATIVE}, chunk_size=None)",
+    "jacfwd": f"({DERIVATIVE}, chunk_size=None)",
+    "jacrev": f"({DERIVATIVE}, chunk_size=None)",
     "jax_to_torch": "(fn)",
-    "jit": "(f, *, donate_argnums=())",
+    "jit": (
+        "(f=None, *, donate_argnums=(), donate_argnames=None, static_argnums=None, "
+        "static_argnames=None, in_shardings=None, out_shardings=None, keep_unused=False, "
+        "inline=False, compiler_options=None)"
+    ),
     "jvp": "(f, primals, tangents, has_aux=False)",
     "loop": "(body, init, steps, *, checkpoints=None, bits=None, until=None)",
     "match": "(value, cases)",
@@ -69,9 +83,9 @@ SIGNATURES = {
     "tree.unwrap": "(wrapped)",
     "tree.wrap": "(tree)",
     "unpack": "(ragged)",
-    "value_and_grad": "(f, argnums=0, has_aux=False, *, wrt=None, frozen=None, sparse=False)",
+    "value_and_grad": f"({DERIVATIVE}, sparse=False)",
     "vjp": "(f, *primals, has_aux=False)",
-    "vmap": "(f, in_axes=0, out_axes=0)",
+    "vmap": "(f, in_axes=0, out_axes=0, axis_name=None, axis_size=None, spmd_axis_name=None)",
 }
 OTHERS = {"Pullback", "Ragged", "RecompileWarning", "seq", "tree"}
 

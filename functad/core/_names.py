@@ -1,49 +1,60 @@
 """Point errors and warnings at the user's own argument names and lines."""
 
 import inspect
+import operator
 import os
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 from jax.tree_util import KeyPath, keystr
 
 
-def function_name(fun: Callable[..., Any]) -> str:
+def function_name(fun: Callable[..., object]) -> str:
+    """The name of a function, or of the class of a callable object."""
     return getattr(fun, "__name__", type(fun).__name__)
 
 
-def argument_name(fun: Callable[..., Any], index: int) -> str:
+def _positional_names(fun: Callable[..., object]) -> list[str]:
     try:
-        parameters = list(inspect.signature(fun).parameters.values())
-    except (TypeError, ValueError):
-        parameters = []
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        parameters = inspect.signature(fun).parameters.values()
+    except (TypeError, ValueError):  # Some built-in functions have no signature.
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def _name_at(names: Sequence[str], index: int) -> str:
     return names[index] if index < len(names) else f"args[{index}]"
 
 
-def call_naming(fun: Callable[..., Any]) -> Callable[[KeyPath], str]:
-    """Prints paths into `(args, kwargs)`."""
+def argument_name(fun: Callable[..., object], index: int) -> str:
+    """What `fun` calls its argument at this position."""
+    return _name_at(_positional_names(fun), index)
+
+
+def call_naming(fun: Callable[..., object]) -> Callable[[KeyPath], str]:
+    """A function that prints a path into `(args, kwargs)` with the names of `fun`'s parameters."""
+    names = _positional_names(fun)
 
     def show(path: KeyPath) -> str:
         if len(path) < 2:
             return "the arguments"
-        root = path[1].key if path[0].idx else argument_name(fun, path[1].idx)
-        return root + keystr(path[2:])
+        is_keyword = path[0].idx == 1
+        argument = path[1].key if is_keyword else _name_at(names, path[1].idx)
+        return argument + keystr(path[2:])
 
     return show
 
 
-def resolve_argnums(argnums: Any, count: int, option: str) -> tuple[int, ...]:
+def resolve_argnums(argnums: int | Sequence[int], count: int, option: str) -> tuple[int, ...]:
     """Positions of arguments, made positive and checked against a call with `count` of them."""
-    numbers = tuple(argnums) if isinstance(argnums, tuple | list) else (argnums,)
-    if not all(isinstance(n, int) and -count <= n < count for n in numbers):
+    given = argnums if isinstance(argnums, tuple | list) else (argnums,)
+    if not all(hasattr(n, "__index__") and -count <= operator.index(n) < count for n in given):  # type: ignore
         raise TypeError(
             f"{option}={argnums!r} does not fit a call with {count} positional arguments. "
             "Give positions as integers, and pass those arguments by position."
         )
-    numbers = tuple(n % count for n in numbers)
+    numbers = tuple(operator.index(n) % count for n in given)  # type: ignore
     if len(set(numbers)) != len(numbers):
         raise ValueError(f"{option}={argnums!r} names an argument twice. Name each once.")
     return numbers
@@ -52,7 +63,9 @@ def resolve_argnums(argnums: Any, count: int, option: str) -> tuple[int, ...]:
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the nearest line outside functad and JAX."""
     ours = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(jax.__file__))
-    frame, level = inspect.currentframe(), 1
+    frame = inspect.currentframe()
+    level = 1
     while frame and frame.f_back and frame.f_code.co_filename.startswith(ours):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     warnings.warn(message, category, stacklevel=level)

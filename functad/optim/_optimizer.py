@@ -53,7 +53,8 @@ class _Optimizer:
     def init(self, params: PyTree) -> PyTree:
         if is_seeing_structs():  # It is part of a chain that another `optimizer` has wrapped.
             return self.tx.init(params)
-        leaves, treedef = flatten(params, name="params")
+        # Checkpoints hold state for every place of a shared NNX variable, though one is enough.
+        leaves, treedef = flatten(params, name="params", share=False)
         treedef.check_static("params", hashable=False)
         self._warn_of_floats(leaves, treedef)
         # Any float leaf may have a gradient later, so each gets state.

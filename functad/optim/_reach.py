@@ -1,38 +1,70 @@
-"""Find out whether any parameter reaches the loss, from the program and not from its values."""
+"""Warn if no parameter reaches the loss, judging by the program and not by its values.
+
+A loss that ends in a comparison or a rounding has a gradient of zero everywhere, and training then
+silently does nothing. A gradient that happens to be zero at one point is no such fault. To tell
+them apart, the loss is passed through a *tap*: an identity function whose fate shows whether the
+gradient depends on the loss at all.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
-from jax.interpreters import partial_eval as pe
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import partial_eval
+from jax.typing import ArrayLike
 
-from functad.core import function_name, trace, warn
-from functad.transforms import check_scalar, differentiate, split_aux
-from functad.tree import flatten, unwrap
+from functad.core import evaluate, function_name, warn
+from functad.transforms import (
+    Arguments,
+    Method,
+    call_on_copies,
+    check_scalar,
+    differentiate,
+    name_after,
+    split_aux,
+)
+from functad.tree import Changes, Mutable, PyTree, Selector, Wrapped, flatten, unwrap, write_back
+
+Tap = Callable[[ArrayLike], ArrayLike]
+Tapped = Callable[[Tap, Arguments], PyTree]
+"""From a tap and a call's arguments to the loss's value and gradient."""
+
+_SCALE = "the scale of the loss"
 
 
 def checked_gradient(
-    loss: Callable[..., Any], has_aux: bool, traced: bool, **options: Any
-) -> Callable[..., tuple[Any, Any]]:
+    loss: Callable[..., PyTree],
+    has_aux: bool,
+    traced: bool,
+    *,
+    wrt: Selector | None,
+    frozen: Selector | None,
+    method: Method,
+) -> Callable[..., tuple[PyTree, PyTree]]:
     """As `value_and_grad`, with a warning if the gradient is zero whatever the values are."""
-    warned: list[bool] = []
+    warned = False
 
-    def through(tap: Callable[[Any], Any], args: tuple, kwargs: dict) -> tuple[Any, Any]:
+    def with_tap(tap: Tap, arguments: Arguments) -> tuple[PyTree, PyTree]:
         @functools.wraps(loss, updated=())
-        def tapped(*args: Any, **kwargs: Any) -> Any:
+        def tapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
             value, aux = split_aux(loss, loss(*args, **kwargs), has_aux)
             value = check_scalar(loss, value)
             return tap(value), (value, aux)
 
-        (_, (value, aux)), grads = differentiate(tapped, has_aux=True, **options)(*args, **kwargs)
+        args, kwargs = arguments
+        both = differentiate(tapped, has_aux=True, wrt=wrt, frozen=frozen, method=method)
+        (_, (value, aux)), grads = both(*args, **kwargs)
         return (value, unwrap(aux)) if has_aux else value, grads
 
-    def gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        reached, out = (_by_jaxpr if traced else _by_rule)(lambda tap: through(tap, args, kwargs))
-        empty = lambda: any(0 in getattr(x, "shape", ()) for x in flatten((args, kwargs))[0])
-        if not reached and not warned and not empty():  # An empty batch is no fault of the loss.
-            warned.append(True)
+    def gradient(*args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
+        nonlocal warned
+        if traced:
+            reached, out = _by_jaxpr(with_tap, (args, kwargs), loss)
+        else:
+            reached, out = _by_rule(with_tap, (args, kwargs))
+        if not reached and not warned and not _has_empty_array((args, kwargs)):
+            warned = True
             warn(
                 f"No parameter reaches the value of {function_name(loss)}, so the gradient is "
                 "zero and nothing will be learnt. Comparisons, rounding, argmax and stop_gradient "
@@ -43,23 +75,50 @@ def checked_gradient(
     return gradient
 
 
-def _by_jaxpr(run: Callable[..., Any]) -> tuple[bool, Any]:
+def _has_empty_array(arguments: Arguments) -> bool:
+    """An empty batch gives a gradient of zero too, through no fault of the loss."""
+    try:
+        return any(0 in getattr(x, "shape", ()) for x in flatten(arguments)[0])
+    except ValueError:  # Equinox refuses to flatten a `State` that the loss has used.
+        return False
+
+
+def _by_jaxpr(
+    run: Tapped, arguments: Arguments, loss: Callable[..., PyTree]
+) -> tuple[bool, PyTree]:
     """Scale the loss, and see if the gradient needs the scale. This sees through custom rules."""
-    traced = trace(lambda scale: run(lambda value: scale * value), 1.0)
-    jaxpr = traced.jaxpr.jaxpr
-    _, used = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    return used[-1], traced.out.unflatten(traced(*traced.closure, 1.0))
+    args, kwargs = arguments
+    objects: list[Mutable] = []
+    # The scale is one more keyword, so it is the last leaf.
+    leaves, treedef = flatten((args, kwargs | {_SCALE: 1.0}), objects=objects)
+
+    def scaled(args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> PyTree:
+        scale = kwargs.pop(_SCALE)
+        return run(lambda value: scale * value, (args, kwargs))
+
+    def flat(*leaves: jax.Array) -> tuple[Wrapped, Changes | None]:
+        return call_on_copies(scaled, treedef, leaves)
+
+    program, shape = jax.make_jaxpr(name_after(flat, loss, treedef), return_shape=True)(*leaves)
+    _, used = partial_eval.dce_jaxpr(program.jaxpr, [True] * len(program.out_avals))
+    result, changes = jax.tree.structure(shape).unflatten(evaluate(program, leaves))
+    write_back(objects, changes)
+    return used[-1], unwrap(result)
 
 
-def _by_rule(run: Callable[..., Any]) -> tuple[bool, Any]:
+def _by_rule(run: Tapped, arguments: Arguments) -> tuple[bool, PyTree]:
     """For host code, which cannot be traced: see if JAX has a tangent for the loss."""
-    tangents: list[Any] = []
-    tap = jax.custom_jvp(lambda value: value)
+    reached = False
+
+    @jax.custom_jvp
+    def tap(value: ArrayLike) -> ArrayLike:
+        return value
 
     @functools.partial(tap.defjvp, symbolic_zeros=True)
-    def _(primals: Any, given: Any) -> Any:
-        tangents.append(type(given[0]))
-        return primals[0], given[0]
+    def note_tangent(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> PyTree:
+        nonlocal reached
+        reached = reached or not isinstance(tangents[0], SymbolicZero)
+        return primals[0], tangents[0]
 
-    out = run(tap)
-    return any(kind is not jax.custom_derivatives.SymbolicZero for kind in tangents), out
+    out = run(tap, arguments)
+    return reached, out

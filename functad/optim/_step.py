@@ -1,32 +1,56 @@
-"""`train_step`: gradient, optimiser and update as one program that works in place."""
+"""`train_step`: gradient, optimiser and update as one program that works in place.
 
-import dataclasses
-import functools
+A step returns new parameters and leaves those that it was given as they were. A Flax NNX loss
+changes its model in place, so it is given a copy, and the updates are added to that copy. The new
+model then has the batch statistics and random counts of this step.
+"""
+
 import inspect
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import jax
+import jax.numpy as jnp
 import optax
 
-from functad.core import call_naming, function_name
+from functad.core import fill, function_name, only
 from functad.optim._apply import apply_updates
+from functad.optim._in_place import in_place, share_with_batch
 from functad.optim._optimizer import optimizer
 from functad.optim._reach import checked_gradient
 from functad.sparse import gradient_method
-from functad.transforms import compiler, over_structs, split_donated
-from functad.tree import Selector, Treedef, flatten, static_field, unwrap
+from functad.transforms import BoundState
+from functad.tree import (
+    Mutable,
+    PyTree,
+    Selector,
+    Wrapped,
+    copy,
+    flatten,
+    mutable_objects,
+    shared_state,
+    show,
+    unwrap,
+    wrap,
+)
+
+Batch = tuple[tuple[PyTree, ...], dict[str, PyTree]]
+"""The further arguments of a step, by position and by keyword."""
 
 
 class Step(Protocol):
+    """What `train_step` returns."""
+
     def __call__(
-        self, params: Any, state: Any, /, *batch: Any, **kw: Any
-    ) -> tuple[Any, Any, Any]: ...
-    def lower(self, params: Any, state: Any, /, *batch: Any, **kw: Any) -> Any: ...
+        self, params: PyTree, state: PyTree, /, *batch: PyTree, **keywords: PyTree
+    ) -> tuple[PyTree, PyTree, PyTree]: ...
+    def lower(
+        self, params: PyTree, state: PyTree, /, *batch: PyTree, **keywords: PyTree
+    ) -> Any: ...
 
 
 def train_step(
-    loss: Callable[..., Any],
+    loss: Callable[..., PyTree],
     tx: optax.GradientTransformation,
     *,
     has_aux: bool = False,
@@ -37,6 +61,9 @@ def train_step(
     jit: bool = True,
 ) -> Step:
     """Make `step(params, state, *batch) -> params, state, value`, with `.lower` as for `fd.jit`.
+
+    The optimiser is also given `value=`, `grad=` and `value_fn=`, so a line search such as
+    `optax.lbfgs` works. The gradient of a complex parameter is conjugated, to go downhill.
 
     Args:
         loss: `loss(params, *batch)` returns a scalar, or `(scalar, aux)` with `has_aux`.
@@ -64,95 +91,143 @@ def train_step(
     method = gradient_method(sparse, merged=False)
     gradient = checked_gradient(loss, has_aux, jit, wrt=wrt, frozen=frozen, method=method)
 
-    def update(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
-        updates, new_state = tx.update(grads, state, params)
-        return (apply_updates(params, updates), new_state), by_rows(grads, state, params)
+    def forward_and_back(
+        params: PyTree, batch: tuple[PyTree, ...], keywords: dict[str, PyTree]
+    ) -> tuple[PyTree, PyTree, PyTree, Callable[[PyTree], jax.Array]]:
+        """The parameters as the loss left them, its result, its gradient, and the loss itself."""
+        arguments = params, (batch, keywords)
+        start = wrap(arguments) if mutable_objects(arguments) else None
+        working = _working_copy(params, (batch, keywords))
+        value, grads = gradient(working, *batch, **keywords)
+        if working is not params:
+            _check_same_variables(params, working)
+        value_fn = _line_search_loss(loss, has_aux, (batch, keywords), start, grads)
+        return working, value, _downhill(grads), value_fn
 
-    def whole(params: Any, state: Any, /, *batch: Any, **kwargs: Any) -> tuple[Any, Any]:
-        value, grads = gradient(params, *batch, **kwargs)
-        new, tables = update(params, state, grads)
+    def update(
+        params: PyTree,
+        state: PyTree,
+        grads: PyTree,
+        value: jax.Array,
+        value_fn: Callable[[PyTree], jax.Array],
+    ) -> tuple[tuple[PyTree, PyTree], list[jax.Array]]:
+        """The new parameters and state, and the old arrays that were updated by rows."""
+        # A line search needs these keywords. Other optimisers ignore them, and nothing is computed.
+        updates, new = tx.update(grads, state, params, value=value, grad=grads, value_fn=value_fn)
+        return (apply_updates(params, updates), new), by_rows(grads, state, params)
+
+    def whole_step(params: PyTree, state: PyTree, /, *batch: PyTree, **keywords: PyTree) -> PyTree:
+        working, value, grads, value_fn = forward_and_back(params, batch, keywords)
+        new, tables = update(working, state, grads, value[0] if has_aux else value, value_fn)
         return (*new, value), tables
 
     if jit:
-        return _in_place(_named_after(loss, whole), donate)
-    compiled = _in_place(update, donate)
+        return in_place(_named_after(loss, whole_step), donate, BoundState(loss))
 
-    def step(params: Any, state: Any, /, *batch: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
-        value, grads = gradient(params, *batch, **kwargs)
-        in_place = donate or sparse
-        new = compiled(params, state, grads) if in_place else update(params, state, grads)[0]
-        return *new, value
+    def update_only(
+        params: PyTree, state: PyTree, grads: PyTree, value: jax.Array, in_batch: PyTree
+    ) -> PyTree:
+        """`in_batch` is passed only so that what the parameters share with it is not donated."""
+        return update(params, state, grads, value, _no_line_search)
 
-    def lower(*args: Any, **kwargs: Any) -> Any:
+    compiled_update = in_place(update_only, donate, BoundState(update_only))
+
+    def step(params: PyTree, state: PyTree, /, *batch: PyTree, **keywords: PyTree) -> PyTree:
+        working, value, grads, value_fn = forward_and_back(params, batch, keywords)
+        scalar = value[0] if has_aux else value
+        if donate or sparse:  # Only a compiled program can overwrite its arguments.
+            in_batch = shared_state(mutable_objects(working), mutable_objects((batch, keywords)))
+            return *compiled_update(working, state, grads, scalar, in_batch), value
+        (new_params, new_state), _ = update(working, state, grads, scalar, value_fn)
+        return share_with_batch(new_params, params, (batch, keywords)), new_state, value
+
+    def lower(*args: PyTree, **kwargs: PyTree) -> NoReturn:
         raise TypeError("A step made with jit=False is no single program. Use jit=True to lower.")
 
     step.lower = lower  # type: ignore
     return step  # type: ignore
 
 
-def _named_after(loss: Callable[..., Any], step: Any) -> Any:
-    """Errors and warnings then use the loss's names for the batch."""
-    step.__name__ = f"train_step({function_name(loss)})"
-    try:
-        batch = list(inspect.signature(loss).parameters.values())[1:]
-        step.__signature__ = inspect.Signature(
-            [*list(inspect.signature(step).parameters.values())[:2], *batch]
+def _working_copy(params: PyTree, batch: PyTree) -> PyTree:
+    """Parameters that the loss may change. State that they share with the batch stays shared."""
+    objects = mutable_objects(params)
+    if not objects:
+        return params
+    return copy(params, {id(x): x for x in shared_state(objects, mutable_objects(batch))})
+
+
+def _check_same_variables(before: PyTree, after: PyTree) -> None:
+    """The optimiser's state has a place for each variable, so the loss may add and remove none."""
+    old = flatten(before)[1]
+    new = flatten(after)[1]
+    if old != new and (odd := set(old.paths) ^ set(new.paths)):
+        raise ValueError(
+            f"The loss adds or removes {min(show('params', path) for path in odd)}, so the "
+            "optimiser's state would no longer fit the model. Take it out again in the loss, with "
+            "nnx.pop or nnx.capture, and return it with has_aux=True."
         )
-    except (TypeError, ValueError):  # No signature, or a name is taken.
-        pass
-    return step
 
 
-@dataclasses.dataclass
-class _Outcome:
-    """A step's result, less the leaves that are its own arguments: `jit` would copy those."""
+def _downhill(grads: PyTree) -> PyTree:
+    """The gradient as an optimiser needs it.
 
-    computed: list[Any]
-    treedef: Treedef = static_field()
-    sources: tuple[int | None, ...] = static_field()
-    donated: tuple[bool, ...] = static_field()
-
-    def result(self, inputs: list[Any]) -> Any:
-        take = iter(self.computed).__next__
-        return self.treedef.unflatten([take() if i is None else inputs[i] for i in self.sources])
+    JAX's gradient for a complex parameter is the conjugate of the direction of steepest ascent.
+    Subtracting it would move the imaginary part uphill.
+    """
+    leaves, treedef = flatten(grads)
+    if not any(map(jnp.iscomplexobj, leaves)):
+        return grads
+    return treedef.unflatten([jnp.conj(x) if jnp.iscomplexobj(x) else x for x in leaves])
 
 
-def _in_place(fun: Callable[..., Any], donate: bool | None) -> Any:
-    """Compile `fun(params, state, ...) -> result, tables`, donating the leaves in `tables`.
+def _line_search_loss(
+    loss: Callable[..., PyTree], has_aux: bool, batch: Batch, start: Wrapped | None, grads: PyTree
+) -> Callable[[PyTree], jax.Array]:
+    """The loss of this batch as a function of the parameters alone.
 
-    Which those are is known only after tracing, so the traced function is called from a second
-    `jit` that donates them. JAX's cache makes that one trace.
+    With NNX objects, `start` holds the parameters and batch as they were before the step. Every
+    evaluation begins from that state, and so draws the same dropout masks. Its changes are dropped.
     """
 
-    @functools.wraps(fun)
-    def outcome(*args: Any, **kwargs: Any) -> _Outcome:
-        inputs, owned = flatten((args, kwargs))[0], flatten(args[:2])[0]
-        result, tables = fun(*args, **kwargs)
-        given = set(map(id, tables if donate is None else owned if donate else ()))
-        kept = {id(x): i for i, x in enumerate(owned) if id(x) not in given}
-        leaves, treedef = flatten(result, name="result")
-        treedef.check_static("result")
-        sources = tuple(kept.get(id(x)) for x in leaves)
-        computed = [x for x, i in zip(leaves, sources, strict=True) if i is None]
-        return _Outcome(computed, treedef, sources, tuple(id(x) in given for x in inputs))
+    def value_fn(trial: PyTree) -> jax.Array:
+        args, keywords = batch
+        if start is not None:
+            trial, (args, keywords) = _with_start_state(trial, grads, *unwrap(start))
+        result = loss(trial, *args, **keywords)
+        return result[0] if has_aux else result
 
-    def train_step(treedef: Treedef, mask: tuple[bool, ...], given: list, kept: list) -> Any:
-        sources = iter(kept), iter(given)
-        return traced(treedef, (), [], [next(sources[donated]) for donated in mask])
+    return value_fn
 
-    def split(args: tuple, kwargs: dict) -> tuple[tuple, Callable[[Any], Any]]:
-        leaves, treedef = flatten((args, kwargs), name=name)
-        try:
-            mask = masks.get(treedef)
-        except TypeError:  # An unhashable leaf, which the next check names.
-            mask = None
-        if mask is None:
-            treedef.check_static(name)
-            mask = masks[treedef] = unwrap(traced.eval_shape(treedef, (), [], leaves)).donated
-        return (treedef, mask, *split_donated(leaves, mask)), lambda out: unwrap(out).result(leaves)
 
-    masks: dict[Treedef, tuple[bool, ...]] = {}
-    traced, name = compiler(outcome), call_naming(fun)
-    return over_structs(
-        outcome, jax.jit(train_step, static_argnums=(0, 1), donate_argnums=2), split
+def _with_start_state(
+    trial: PyTree, grads: PyTree, params: PyTree, batch: Batch
+) -> tuple[PyTree, Batch]:
+    """Copies of `params` and `batch`, in which each leaf with a gradient has the trial's value."""
+    originals: list[Mutable] = []
+    leaves, treedef = flatten(params, objects=originals)
+    tried = treedef.flatten_up_to(trial, "params")
+    trains = [g is not None for g in treedef.flatten_up_to(grads, "grads")]
+    copies: list[Mutable] = []
+    trial = treedef.unflatten(fill(only(tried, trains), leaves), copies)
+    copy_of = dict(zip(map(id, originals), copies, strict=True))
+    shared = shared_state(originals, mutable_objects(batch))
+    return trial, copy(batch, {id(x): copy_of[id(x)] for x in shared})
+
+
+def _no_line_search(params: PyTree) -> NoReturn:
+    raise TypeError(
+        "A line search must call the loss from the optimiser, which is compiled apart from it when "
+        "jit=False goes with donate=True or sparse=. Use jit=True, or drop those options."
     )
+
+
+def _named_after(loss: Callable[..., PyTree], step: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """Make errors and warnings use the loss's own names for the batch."""
+    step.__name__ = f"train_step({function_name(loss)})"
+    try:
+        own = list(inspect.signature(step).parameters.values())[:2]
+        batch = list(inspect.signature(loss).parameters.values())[1:]
+        step.__signature__ = inspect.Signature([*own, *batch])  # type: ignore
+    except (TypeError, ValueError):  # The loss has no signature, or uses the name `state` too.
+        pass
+    return step

@@ -24,6 +24,8 @@ def value_and_grad(
     f: Callable[P, Any],
     argnums: Argnums = 0,
     has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
     *,
     wrt: Selector | None = None,
     frozen: Selector | None = None,
@@ -36,7 +38,9 @@ def value_and_grad(
     (9.0, 6.0)
     """
     method = gradient_method(sparse)
-    return differentiate(f, argnums, has_aux, wrt=wrt, frozen=frozen, method=method)
+    return differentiate(
+        f, argnums, has_aux, holomorphic, allow_int, wrt=wrt, frozen=frozen, method=method
+    )
 
 
 def gradient_method(sparse: bool | Selector, *, merged: bool = True) -> Method:
@@ -50,6 +54,8 @@ def grad(
     f: Callable[P, Any],
     argnums: Argnums = 0,
     has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
     *,
     wrt: Selector | None = None,
     frozen: Selector | None = None,
@@ -64,6 +70,9 @@ def grad(
         f: Returns a real scalar, or `(scalar, aux)` with `has_aux`.
         argnums: The argument to differentiate, or a tuple of them.
         has_aux: Return `(gradient, aux)`.
+        holomorphic: A promise that `f` is holomorphic. Its inputs and its result must be complex.
+        allow_int: Give integers zeros of JAX's dtype `float0` in place of `None`, and accept an
+            argument that holds only integers.
         wrt: Selects the parts to differentiate; the rest gets `None`. With a tuple of `argnums`,
             a selector receives the tuple of those arguments.
         frozen: Selects parts not to differentiate.
@@ -74,7 +83,9 @@ def grad(
     >>> fd.grad(lambda p: p["n"] * p["w"] ** 2)({"w": 3.0, "n": 2})
     {'w': Array(12., dtype=float32, weak_type=True), 'n': None}
     """
-    both = value_and_grad(f, argnums, has_aux, wrt=wrt, frozen=frozen, sparse=sparse)
+    both = value_and_grad(
+        f, argnums, has_aux, holomorphic, allow_int, wrt=wrt, frozen=frozen, sparse=sparse
+    )
 
     @functools.wraps(f, updated=())
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> Any:

@@ -1,41 +1,65 @@
 """JAX's transforms, over structs."""
 
+from functad.transforms._bound import BoundState
 from functad.transforms._check import check_grads
-from functad.transforms._custom import custom_vjp
+from functad.transforms._compiler import (
+    Arguments,
+    Compiler,
+    Flat,
+    Prepared,
+    call_on_copies,
+    name_after,
+    positions,
+)
+from functad.transforms._custom_jvp import custom_jvp
+from functad.transforms._custom_vjp import custom_vjp
 from functad.transforms._grad import Method, dense_gradient, differentiate
 from functad.transforms._jacobian import hessian, jacfwd, jacrev
-from functad.transforms._jit import RecompileWarning, compiler, jit, over_structs, split_donated
+from functad.transforms._jit import compiled_function, jit
 from functad.transforms._jvp import jvp
+from functad.transforms._jvp import linearize as linearize_structs
 from functad.transforms._linear import Linear, linearize
 from functad.transforms._loss import check_scalar, split_aux
 from functad.transforms._mesh import NeedsAutoAxes, with_auto_axes
 from functad.transforms._partition import Argnums, Partition
 from functad.transforms._pullback import Pullback, vjp
+from functad.transforms._recompile import RecompileWarning
+from functad.transforms._staged import checkpoint, eval_shape
 from functad.transforms._vmap import vmap
 
 __all__ = [
     "Argnums",
+    "Arguments",
+    "BoundState",
+    "Compiler",
+    "Flat",
     "Linear",
     "Method",
     "NeedsAutoAxes",
     "Partition",
+    "Prepared",
     "Pullback",
     "RecompileWarning",
+    "call_on_copies",
     "check_grads",
     "check_scalar",
-    "compiler",
+    "checkpoint",
+    "compiled_function",
+    "custom_jvp",
     "custom_vjp",
     "dense_gradient",
     "differentiate",
+    "eval_shape",
     "hessian",
     "jacfwd",
     "jacrev",
     "jit",
     "jvp",
     "linearize",
-    "over_structs",
+    "linearize_structs",
+    "name_after",
+    "positions",
     "split_aux",
-    "split_donated",
     "vjp",
     "vmap",
     "with_auto_axes",

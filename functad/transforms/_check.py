@@ -17,7 +17,7 @@ import numpy as np
 
 from functad.core import function_name
 from functad.transforms._linear import linearize
-from functad.transforms._pullback import all_arguments
+from functad.transforms._partition import all_arguments
 from functad.transforms._tangents import flat_call
 from functad.tree import describe
 
@@ -63,8 +63,11 @@ def check_grads(
     """
     if not isinstance(args, tuple | list):
         raise TypeError(f"args is {describe(args)}. Pass a tuple: fd.check_grads(f, (x,)).")
-    part, rng = all_arguments(f, args), np.random.default_rng(seed)
-    primals, call = [jnp.asarray(x) for x in part.primals], flat_call(part, {}, False)
+    part = all_arguments(f, args)
+    part.refuse_only_integers()
+    rng = np.random.default_rng(seed)
+    primals = [jnp.asarray(x) for x in part.primals]
+    call = flat_call(part)
     # A GPU's default matrix product is coarser than its dtype.
     with jax.default_matmul_precision("highest"):
         values, linear, residuals, (frame, _) = linearize(call, primals)

@@ -1,131 +1,154 @@
-"""`custom_vjp` over structs."""
+"""What `custom_vjp` and `custom_jvp` share: turning one call into arguments that JAX can take.
 
+Each call makes a fresh rule of JAX's own, for a function of three pytrees:
+
+    floats    the float leaves of the arguments that are differentiated
+    frame     the rest of those arguments (see `Frame`)
+    tracers   the tracers in the arguments that are not differentiated
+
+JAX may run a rule long after the call, when the tracers of that call are no longer valid. So every
+tracer goes through those three, and the rules close over none.
+"""
+
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
 from jax.tree_util import KeyPath, keystr
 
-from functad.core import argument_name, function_name
+from functad.core import argument_name, fill, function_name
+from functad.transforms._static import Chosen
 from functad.transforms._tangents import Frame
-from functad.tree import Wrapped, describe, flatten, is_traced, unwrap, wrap
+from functad.tree import PyTree, Treedef, describe, flatten, is_traced, is_tracer, refuse_changes
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Floats = list[jax.Array]
+Tracers = list[jax.Array | None]
 
 
-class custom_vjp(Generic[P, R]):
-    """Give a function of structs its own reverse rule, with `.defvjp(fwd, bwd)`.
+class CustomFunction(Generic[P, R]):
+    """A function that stands in for `fun`, and has a derivative rule of the user's."""
 
-    `fwd(*args)` returns `(out, residuals)`, and the residuals may be any struct. Then
-    `bwd(residuals, cotangent)` returns a tuple with one gradient an argument, in which `None` for
-    any part means zero. Static leaves reach `f` and `fwd` as they are, and can be residuals. The
-    cotangent has the types of a gradient of `out`, with zeros for the outputs that are left out.
-
-    >>> @fd.custom_vjp
-    ... def clip_gradient(x, limit):
-    ...     return x
-    >>> clip_gradient.defvjp(
-    ...     lambda x, limit: (x, limit), lambda limit, g: (jnp.clip(g, -limit, limit), None)
-    ... )
-    >>> float(fd.grad(lambda x: 100 * clip_gradient(x, 2))(1.0))
-    2.0
-    """
-
-    def __init__(self, f: Callable[P, R]) -> None:
-        functools.update_wrapper(self, f, updated=())
+    def __init__(
+        self,
+        f: Callable[P, R],
+        nondiff_argnums: Sequence[int] = (),
+        nondiff_argnames: Sequence[str] = (),
+    ) -> None:
+        functools.update_wrapper(self, f, updated=())  # type: ignore
         self._fun = f
-        self._rules: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+        self._constant = Chosen.of(f, nondiff_argnums, nondiff_argnames, "nondiff")
 
-    def defvjp(self, fwd: Callable[..., tuple[R, Any]], bwd: Callable[[Any, Any], Any]) -> None:
-        """Set the forward and backward rules."""
-        self._rules = fwd, bwd
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else jax.tree_util.Partial(self, instance)
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if self._rules is None:
-            name = function_name(self._fun)
-            raise AttributeError(f"{name} has no rule yet. Call {name}.defvjp(fwd, bwd) first.")
-        call = _Call(self._fun, *self._rules)
-        floats, frame = Frame.split(_positional(self._fun, args, kwargs), call.argument)
-        call.avals = [jax.typeof(x) for x in floats]
-        flat = jax.custom_vjp(call.primal)
-        flat.defvjp(call.forward, call.backward)
-        floats, frame = flat(floats, frame)
-        return frame.fill(floats)
 
+class Invocation:
+    """One call of a custom function, and the way from JAX's arguments back to the user's.
 
-class _Call:
-    """The rules of one call, on float leaves and their `Frame`s. JAX may run them much later."""
+    Attributes:
+        inputs: The arguments for JAX: `floats, frame, tracers`.
+        avals: The types of the floats.
+    """
 
-    def __init__(self, fun: Callable[..., Any], fwd: Callable, bwd: Callable) -> None:
-        self.fun, self.fwd, self.bwd = fun, fwd, bwd
-        self.avals: list[Any] = []
-        self.result: Any = None  # The treedef of what `fun` returned, if it has run.
+    def __init__(
+        self, function: CustomFunction, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
+    ) -> None:
+        self.fun = function._fun
+        self.name = function_name(self.fun)
+        args = _by_position(self.fun, args, kwargs)
+        self._is_constant, _ = function._constant.flags(args, ())
+        self.positions = [i for i, flag in enumerate(self._is_constant) if not flag]
+        floats, frame = Frame.split(tuple(args[i] for i in self.positions), self.show)
+        self.avals = [jax.typeof(x) for x in floats]
 
-    def argument(self, path: KeyPath) -> str:
-        return argument_name(self.fun, path[0].idx) + keystr(path[1:]) if path else "the arguments"
+        constants = tuple(x for x, flag in zip(args, self._is_constant, strict=True) if flag)
+        leaves, self._constants_treedef = flatten(constants)
+        tracers = [jax.lax.stop_gradient(x) if is_tracer(x) else None for x in leaves]
+        self._known = [None if is_tracer(x) else x for x in leaves]
+        self._untouched = None if any(map(is_tracer, leaves)) else constants
+        self.inputs = floats, frame, tracers
+        self._result: Treedef | None = None  # Of what `fun` returned, if it has run.
 
-    def primal(self, floats: list[Any], inputs: Frame) -> tuple[list[Any], Frame]:
-        floats, outputs = Frame.split(self.fun(*inputs.fill(floats)), "result")
-        self.result = outputs.treedef
-        return floats, outputs
+    def show(self, path: KeyPath) -> str:
+        """Print a path into the differentiated arguments."""
+        if not path:
+            return "the arguments"
+        return argument_name(self.fun, self.positions[path[0].idx]) + keystr(path[1:])
 
-    def forward(self, floats: list[Any], inputs: Frame) -> tuple[Any, Any]:
-        rule = f"The forward rule of {function_name(self.fun)}"
-        pair = self.fwd(*inputs.fill(floats))
+    def constants(self, tracers: Tracers) -> tuple[PyTree, ...]:
+        """The arguments that are not differentiated. Without tracers, they are the same objects."""
+        if self._untouched is not None:
+            return self._untouched
+        return self._constants_treedef.unflatten(fill(tracers, self._known))
+
+    def arguments(self, floats: Floats, frame: Frame, tracers: Tracers) -> list[PyTree]:
+        """All the arguments, in their order."""
+        differentiated = iter(frame.fill(floats))
+        constants = iter(self.constants(tracers))
+        return [next(constants if flag else differentiated) for flag in self._is_constant]
+
+    @contextlib.contextmanager
+    def unchanged(self, args: Sequence[PyTree]) -> Iterator[None]:
+        """JAX may run the function, or a rule in its place, so no change can be written back."""
+        with refuse_changes(args, "args", f"{self.name}, which has a custom rule,"):
+            yield
+
+    def primal(self) -> Callable[[Floats, Frame, Tracers], tuple[Floats, Frame]]:
+        """The function itself, for JAX."""
+
+        def primal(floats: Floats, frame: Frame, tracers: Tracers) -> tuple[Floats, Frame]:
+            args = self.arguments(floats, frame, tracers)
+            with self.unchanged(args):
+                floats, outputs = Frame.split(self.fun(*args), "result")
+            self._result = outputs.treedef
+            return floats, outputs
+
+        return named(primal, self.name)
+
+    def split_pair(self, pair: PyTree, rule: str, second: str) -> tuple[Floats, Frame, PyTree]:
+        """Check that a rule returned `(out, second)`. Return the floats and frame of `out` too."""
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TypeError(
-                f"{rule} returned {describe(pair)}. Return a pair (out, residuals), with None "
-                "for no residuals."
+                f"The {rule} rule of {self.name} returned {describe(pair)}. Return a pair "
+                f"(out, {second}), with None for no {second}."
             )
-        out, residuals = pair[0], wrap(pair[1])
-        residuals._treedef.check_static("residuals", hashable=False)
-        if self.result is not None and flatten(out)[1] != self.result:
-            # Dicts may differ in order, and static leaves are the function's.
-            leaves = self.result.flatten_up_to(out, f"{rule}: its output", lambda _: False)
+        out = pair[0]
+        if self._result is not None and flatten(out)[1] != self._result:
+            # JAX needs the function's own structure, but dicts may differ in their order.
+            name = f"The {rule} rule of {self.name}: its output"
+            leaves = self._result.flatten_up_to(out, name, lambda _: False)
             if all(map(is_traced, leaves)):
-                out = self.result.unflatten(leaves)
-        floats, outputs = Frame.split(out, "result")
-        return (floats, outputs), (residuals, _bookkeeping(inputs), _bookkeeping(outputs))
-
-    def backward(self, saved: tuple[Wrapped, Frame, Frame], cotangent: Any) -> tuple[Any, None]:
-        residuals, inputs, outputs = saved
-        found = self.bwd(unwrap(residuals), outputs.gradient(cotangent[0]))
-        rule, count = f"the backward rule of {function_name(self.fun)}", len(inputs.treedef.root[2])
-        if not isinstance(found, tuple | list) or len(found) != count:
-            raise TypeError(
-                f"With {count} arguments, {rule} must return a tuple of {count} gradients, but it "
-                f"returned {describe(found)}. Give None for an argument without one, and write "
-                "(gradient,) for a single argument."
-            )
-        name = lambda path: f"In {rule}, the gradient for {self.argument(path)}"
-        return inputs.read(tuple(found), self.avals, name), None
+                out = self._result.unflatten(leaves)
+        return *Frame.split(out, "result"), pair[1]
 
 
-def _bookkeeping(frame: Frame) -> Frame:
-    """The frame without the integer data, which a gradient does not need."""
-    pairs = zip(frame.rest, frame.treedef.layout, strict=True)
-    return Frame([x if x is None or layout else () for x, layout in pairs], frame.treedef)
+def named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Give a function the name that JAX should show in programs and errors."""
+    function.__name__ = function.__qualname__ = name
+    return function
 
 
-def _positional(fun: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> tuple:
+def _by_position(
+    fun: Callable[..., PyTree], args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
+) -> tuple[PyTree, ...]:
     """As in JAX, the rules get every argument by position, defaults included."""
     try:
         signature = inspect.signature(fun)
     except (TypeError, ValueError):
-        extra = kwargs
+        extra = list(kwargs)
     else:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        args, extra = bound.args, [name for name in bound.kwargs if name in kwargs]
+        args = bound.args
+        extra = [name for name in bound.kwargs if name in kwargs]
     if extra:
         raise TypeError(
-            f"{function_name(fun)} got {list(extra)} as keywords that have no position, so its "
-            "rules cannot return gradients for them. Make them ordinary parameters."
+            f"{function_name(fun)} got {extra} as keywords that have no position, so its rules "
+            "cannot give derivatives for them. Make them ordinary parameters."
         )
     return args

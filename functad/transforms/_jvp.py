@@ -1,5 +1,6 @@
-"""`jvp` over structs."""
+"""Forward mode over structs: `jvp` for one direction, and `linearize` for many."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,14 +8,19 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import KeyPath, keystr
 
-from functad.transforms._linear import push
-from functad.transforms._pullback import all_arguments
+from functad.core import snapshot
+from functad.transforms import _linear
+from functad.transforms._partition import all_arguments
+from functad.transforms._reverse_only import complaint
 from functad.transforms._tangents import Frame, flat_call
-from functad.tree import describe, unwrap
+from functad.tree import PyTree, describe, flatten
 
 
 def jvp(
-    f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
+    f: Callable[..., PyTree],
+    primals: Sequence[PyTree],
+    tangents: Sequence[PyTree],
+    has_aux: bool = False,
 ) -> tuple[Any, ...]:
     """Return `f(*primals)` and its derivative along `tangents`, and then `aux` with `has_aux`.
 
@@ -31,14 +37,59 @@ def jvp(
             f"primals is {describe(primals)} and tangents is {describe(tangents)}, but each needs "
             "one entry an argument. For one argument, write fd.jvp(f, (x,), (tangent,))."
         )
-    part = all_arguments(f, primals)
-    values = [jnp.asarray(x) for x in part.primals]
+    part = all_arguments(f, primals, has_aux)
+    if not part.primals and not _has_float0(tangents):
+        part.refuse_only_integers()
+    arrays = [jnp.asarray(x) for x in part.primals]
 
     def name(path: KeyPath) -> str:
         return f"tangents{keystr(path)} (for {part.show(path)})"
 
-    frame = Frame.split(tuple(primals), part.show)[1]
-    directions = frame.read(tuple(tangents), [jax.typeof(x) for x in values], name)
-    outs, slopes, (outputs, aux) = push(flat_call(part, {}, has_aux), values, directions)
-    result = outputs.fill(outs), outputs.gradient(slopes)
-    return (*result, unwrap(aux)) if has_aux else result
+    inputs = Frame.of(part.leaves, part.treedef)
+    directions = inputs.read(tuple(tangents), [jax.typeof(x) for x in arrays], name)
+    values, slopes, (outputs, extras) = _linear.push(flat_call(part), arrays, directions)
+    aux = part.finish(extras)
+    result = outputs.fill(values), outputs.gradient(slopes)
+    return (*result, aux) if has_aux else result
+
+
+def _has_float0(tangents: PyTree) -> bool:
+    """Whether there is a tangent of JAX's type for integers, which shows that those are meant."""
+    return any(getattr(x, "dtype", None) == jax.dtypes.float0 for x in flatten(tangents)[0])
+
+
+def linearize(f: Callable[..., PyTree], *primals: PyTree, has_aux: bool = False) -> tuple[Any, ...]:
+    """Run `f(*primals)` once, and return `(out, derivative)`, or `(out, derivative, aux)`.
+
+    `derivative(*tangents)` gives what `jvp` would, without running `f` again. It is a pytree, and
+    holds what the forward pass saved, so it takes as much memory as a pullback.
+
+    >>> out, derivative = fd.linearize(lambda p: p["x"] * p["y"], {"x": 2.0, "y": 3.0})
+    >>> float(out), float(derivative({"x": 1.0, "y": None}))
+    (6.0, 3.0)
+    """
+    part = all_arguments(f, primals, has_aux)
+    part.refuse_only_integers()
+    part.snapshot()
+    call = flat_call(part)
+    arrays = [jnp.asarray(x) for x in part.primals]
+    values, linear, residuals, (outputs, extras) = _linear.linearize(call, arrays)
+    refusal = complaint(linear.jaxpr.jaxpr, lambda: call(*arrays)[0])
+    aux = part.finish(extras)
+    # The caller gets the output's NumPy leaves, and may write to them.
+    frames = jax.tree.map(snapshot, (Frame.of(part.leaves, part.treedef), outputs))
+    program = functools.partial(_derivative, linear, refusal)
+    result = outputs.fill(values), jax.tree_util.Partial(program, residuals, *frames)
+    return (*result, aux) if has_aux else result
+
+
+def _derivative(
+    linear: _linear.Linear,
+    refusal: str | None,
+    residuals: list[jax.Array],
+    inputs: Frame,
+    outputs: Frame,
+    *tangents: PyTree,
+) -> PyTree:
+    directions = inputs.read(tangents, linear.in_avals, "tangents")
+    return outputs.gradient(linear.push(residuals, directions, refusal))

@@ -1,21 +1,27 @@
-"""`vjp`, and the `Pullback` that it returns."""
+"""`vjp`, and the `Pullback` that it returns.
+
+A pullback holds the linear program of one forward pass (see `_linear.py`), the arrays that it
+reads, and the frames that turn lists of arrays into the user's structs. Each run transposes the
+part of the program that the given cotangents reach, and changes nothing in the pullback.
+"""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
+from jax.typing import ArrayLike
 
 from functad.core import snapshot
-from functad.transforms._linear import Linear, linearize
+from functad.transforms._linear import Arrays, Linear, SomeArrays, linearize
 from functad.transforms._loss import check_scalar
-from functad.transforms._partition import Partition
+from functad.transforms._partition import all_arguments
 from functad.transforms._sweep import check_chunk_size, sweep
 from functad.transforms._tangents import Frame, flat_call
-from functad.tree import describe, flatten, unwrap
+from functad.tree import PyTree, describe
 
 
 @jax.tree_util.register_pytree_node_class
@@ -34,12 +40,15 @@ class Pullback:
     __slots__ = ("_inputs", "_linear", "_outputs", "_residuals", "_values")
 
     def __init__(
-        self, linear: Linear, residuals: list[Any], inputs: Frame, outputs: Frame, values: list[Any]
+        self, linear: Linear, residuals: Arrays, inputs: Frame, outputs: Frame, values: Arrays
     ) -> None:
-        self._linear, self._residuals = linear, residuals
-        self._inputs, self._outputs, self._values = inputs, outputs, values
+        self._linear = linear
+        self._residuals = residuals
+        self._inputs = inputs
+        self._outputs = outputs
+        self._values = values  # The float leaves of the output, which `of` passes to its function.
 
-    def __call__(self, cotangent: Any, /, *extra: Any) -> tuple[Any, ...]:
+    def __call__(self, cotangent: PyTree, /, *extra: PyTree) -> tuple[PyTree, ...]:
         """Pull back a cotangent shaped as the output. `None` for any part leaves that part out.
 
         A leaf that is left out is not multiplied by zero: its reverse pass is not run.
@@ -52,7 +61,7 @@ class Pullback:
         self._check_unmapped()
         return self._pull(self._outputs.read(cotangent, self._linear.out_avals, "cotangent"))
 
-    def of(self, fn: Callable[[Any], Any]) -> tuple[Any, ...]:
+    def of(self, fn: Callable[[PyTree], ArrayLike]) -> tuple[PyTree, ...]:
         """The gradient of `fn(out)`, a real scalar. Outputs that it does not use are left out.
 
         >>> _, pullback = fd.vjp(lambda x: [x**2, x**3], 2.0)
@@ -66,7 +75,7 @@ class Pullback:
             )
         self._check_unmapped()
 
-        def scalar(*values: Any) -> tuple[list[Any], None]:
+        def scalar(*values: jax.Array) -> tuple[list[Any], None]:
             value = fn(self._outputs.fill(values))
             try:
                 return [check_scalar(fn, value)], None
@@ -77,11 +86,12 @@ class Pullback:
                     "seq.sum, or use pullback.batch for many gradients."
                 ) from None
 
+        # The gradient of `fn` is the cotangent, with `None` for the outputs that `fn` does not use.
         _, linear, residuals, _ = linearize(scalar, self._values)
         one = ad.zeros_like_aval(linear.out_avals[0]) + 1
         return self._pull(linear.pull_reached(residuals, [one]))
 
-    def batch(self, cotangents: Any, chunk_size: int | None = None) -> tuple[Any, ...]:
+    def batch(self, cotangents: PyTree, chunk_size: int | None = None) -> tuple[PyTree, ...]:
         """Pull back many cotangents, stacked on axis 0. The gradients are stacked alike.
 
         At most `chunk_size` are in flight at once; `None` picks a size that bounds memory.
@@ -96,18 +106,25 @@ class Pullback:
         stacks = [x if x is None else jnp.asarray(x) for x in stacks]
         count = self._count(stacks)
 
-        def row(i: Any) -> list[Any]:
-            pick = lambda x: lax.dynamic_index_in_dim(x, i, keepdims=False) if count else x.sum(0)
-            return self._linear.pull(self._residuals, [x if x is None else pick(x) for x in stacks])
+        def entry(stack: jax.Array, i: jax.Array) -> jax.Array:
+            # An empty stack cannot be indexed, but one row is still traced to find the types.
+            return (
+                lax.dynamic_index_in_dim(stack, i, keepdims=False) if count != 0 else stack.sum(0)
+            )
+
+        def row(i: jax.Array) -> list[jax.Array]:
+            cotangents = [x if x is None else entry(x, i) for x in stacks]
+            return self._linear.pull(self._residuals, cotangents)
 
         return self._inputs.gradient(sweep(row, count, chunk_size))
 
-    def _pull(self, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+    def _pull(self, cotangents: SomeArrays) -> tuple[PyTree, ...]:
         return self._inputs.gradient(self._linear.pull(self._residuals, cotangents))
 
-    def _count(self, stacks: Sequence[Any]) -> int:
+    def _count(self, stacks: SomeArrays) -> int:
+        """The length that all the stacks must have."""
         named = zip(self._outputs.names("cotangents"), stacks, strict=True)
-        lengths = {len(x): name for name, x in reversed(list(named)) if x is not None}
+        lengths = {x.shape[0]: name for name, x in reversed(list(named)) if x is not None}
         if not lengths:
             raise ValueError(
                 "cotangents leaves out every output, so the batch has no length. Give a stack of "
@@ -122,6 +139,7 @@ class Pullback:
         return next(iter(lengths))
 
     def _check_unmapped(self) -> None:
+        """Refuse a pullback whose arrays JAX has stacked. Its program would broadcast them."""
         avals = [*self._linear.residual_avals, *self._linear.out_avals]
         for x, aval in zip([*self._residuals, *self._values], avals, strict=True):
             if jnp.shape(x) != aval.shape:
@@ -146,22 +164,13 @@ class Pullback:
 
 @dataclasses.dataclass(frozen=True)
 class _Static:
-    identity: Any
+    """A pullback's part of a JAX treedef. Two are equal if their programs compute the same."""
+
+    identity: Hashable
     linear: Linear = dataclasses.field(compare=False, repr=False)
 
 
-def all_arguments(f: Callable[..., Any], primals: Sequence[Any]) -> Partition:
-    """Differentiate every argument. Some may hold no floats, but not all."""
-    part = Partition(f, primals, tuple(range(len(primals))), allow_empty=True)
-    if not part.primals:
-        raise TypeError(
-            "There is nothing to differentiate in the arguments: they hold no float array and no "
-            "Python float. Write 2.0 for 2, or cast integer arrays to a float dtype."
-        )
-    return part
-
-
-def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+def vjp(f: Callable[..., PyTree], *primals: PyTree, has_aux: bool = False) -> tuple[Any, ...]:
     """Run `f(*primals)` once, and return `(out, pullback)`, or `(out, pullback, aux)`.
 
     Arguments and results are structs. NumPy arguments are copied, so they may be overwritten
@@ -171,14 +180,13 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
     >>> [float(g) for g in pullback([None, 1.0])]
     [4.0, 2.0]
     """
-    leaves, treedef = flatten(primals, name="primals")
-    primals = treedef.unflatten(map(snapshot, leaves))
-    part = all_arguments(f, primals)
-    values, linear, residuals, (outputs, aux) = linearize(
-        flat_call(part, {}, has_aux), [jnp.asarray(x) for x in part.primals]
-    )
-    inputs = Frame.split(primals, "primals")[1]
+    part = all_arguments(f, primals, has_aux)
+    part.refuse_only_integers()
+    part.snapshot()
+    arrays = [jnp.asarray(x) for x in part.primals]
+    values, linear, residuals, (outputs, extras) = linearize(flat_call(part), arrays)
+    aux = part.finish(extras)
     # The caller gets the output's NumPy leaves, and may write to them.
-    kept = jax.tree.map(snapshot, (inputs, outputs, values))
-    out = outputs.fill(values), Pullback(linear, residuals, *kept)
-    return (*out, unwrap(aux)) if has_aux else out
+    kept = jax.tree.map(snapshot, (Frame.of(part.leaves, part.treedef), outputs, values))
+    result = outputs.fill(values), Pullback(linear, residuals, *kept)
+    return (*result, aux) if has_aux else result

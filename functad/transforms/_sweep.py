@@ -1,7 +1,9 @@
-"""Run one linear pass for many rows, a chunk at a time.
+"""Run one linear pass for many rows of a Jacobian, a chunk of rows at a time.
 
-Temporary memory is one chunk's intermediates. All chunks have one width, so the pass compiles
-once; the last overlaps its neighbour, so each is written straight into the result.
+A *sweep* maps the pass over one chunk with `vmap`, and loops over the chunks. So its temporary
+memory is that of one chunk's intermediates. All chunks have one width, so the pass compiles once.
+The last chunk overlaps its neighbour in place of padding, so each is written straight into the
+result.
 """
 
 import functools
@@ -10,12 +12,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 from jax.interpreters import ad
+from jax.typing import ArrayLike
 
-from functad.core import Program, compat, evaluate, lift_literals
+from functad.core import Program, compat, equations, evaluate, lift_literals
 from functad.tree import is_tracer
 
 # What one chunk's intermediates may take. A CPU is fastest while they stay in its cache, and an
@@ -25,6 +29,7 @@ _ACCELERATOR_BYTES = 512 << 20
 
 
 def check_chunk_size(chunk_size: Any) -> None:
+    """Raise unless it is a positive integer or `None`."""
     if chunk_size is None:
         return
     whole = hasattr(chunk_size, "__index__") and not isinstance(chunk_size, bool)
@@ -36,23 +41,41 @@ def check_chunk_size(chunk_size: Any) -> None:
 
 
 def sweep(
-    row: Callable[[Any], list[Any]], count: int, chunk_size: int | None, *, axis: int = 0
-) -> list[Any]:
+    row: Callable[[jax.Array], list[jax.Array]],
+    count: int,
+    chunk_size: int | None,
+    *,
+    axis: int = 0,
+) -> list[jax.Array]:
     """`row(i)` for `i` in `range(count)`, each of its arrays stacked on `axis` (0 or -1)."""
     jaxpr, inputs = compat.open_constants(jax.make_jaxpr(row)(jnp.int32(0)))
     if count == 0:
         return _empty(jaxpr, 0, axis)
+    if chunk_size is None and _has_symbolic_sizes(jaxpr, count):  # Its memory cannot be known.
+        return _chunk(jaxpr, inputs, 0, count, axis)
     limit = _default_chunk(jaxpr, inputs) if chunk_size is None else int(chunk_size)
+    if jax.export.is_symbolic_dim(count):
+        return _chunks(Program(jaxpr), count, jax.core.min_dim(limit, count), axis, inputs)
     if limit >= count:
         return _chunk(jaxpr, inputs, 0, count, axis)
     if not any(map(is_tracer, inputs)):
+        # Outside `jit`, a number in the program would compile the loop again for each value.
         jaxpr, numbers = lift_literals(jaxpr)
         inputs = numbers + inputs
-    width = math.ceil(count / math.ceil(count / limit))
+    width = math.ceil(count / math.ceil(count / limit))  # The least that needs no more chunks.
     return _chunks(Program(jaxpr), count, width, axis, inputs)
 
 
-def _chunk(jaxpr: Any, inputs: Sequence[Any], start: Any, width: int, axis: int) -> list[Any]:
+def _has_symbolic_sizes(jaxpr: core.ClosedJaxpr, count: int) -> bool:
+    """Whether `jax.export` is tracing with sizes that are not known yet."""
+    avals = [*jaxpr.in_avals, *(v.aval for eqn in equations(jaxpr) for v in eqn.outvars)]
+    sizes = [count, *(size for aval in avals for size in getattr(aval, "shape", ()))]
+    return any(map(jax.export.is_symbolic_dim, sizes))
+
+
+def _chunk(
+    jaxpr: core.ClosedJaxpr, inputs: Sequence[jax.Array], start: ArrayLike, width: int, axis: int
+) -> list[jax.Array]:
     rows = start + jnp.arange(width, dtype=jnp.int32)
     return jax.vmap(lambda i: evaluate(jaxpr, [*inputs, i]), out_axes=axis)(rows)
 
@@ -67,25 +90,33 @@ def _chunks(program: Program, count: int, width: int, axis: int, inputs: list[An
     return lax.scan(step, _empty(program.jaxpr, count, axis), starts)[0]
 
 
-def _empty(jaxpr: Any, count: int, axis: int) -> list[Any]:
-    # Made from the rows' own types, which carry their sharding.
-    zeros = lambda: [ad.zeros_like_aval(aval) for aval in jaxpr.out_avals]
-    return jax.vmap(zeros, axis_size=count, out_axes=axis)()
+def _empty(jaxpr: core.ClosedJaxpr, count: int, axis: int) -> list[jax.Array]:
+    """Zeros for the whole result. They are made from the rows' own types, which hold shardings."""
+
+    def zero_row() -> list[jax.Array]:
+        return [ad.zeros_like_aval(aval) for aval in jaxpr.out_avals]
+
+    return jax.vmap(zero_row, axis_size=count, out_axes=axis)()
 
 
-def _default_chunk(jaxpr: Any, inputs: Sequence[Any]) -> int:
+def _default_chunk(jaxpr: core.ClosedJaxpr, inputs: Sequence[jax.Array]) -> int:
+    """How many rows fit the budget for intermediates."""
     budget = _CPU_BYTES if jax.default_backend() == "cpu" else _ACCELERATOR_BYTES
     # Every chunk reads all residuals, so one much smaller than they are saves little and is slow.
     budget = max(budget, sum(_bytes(jax.typeof(x)) for x in inputs))
     return max(1, budget // max(1, _peak_bytes(jaxpr, [False] * len(inputs) + [True])))
 
 
-def _peak_bytes(jaxpr: Any, varies: Sequence[bool]) -> int:
+def _variables(atoms: Sequence[core.Var | core.Literal]) -> list[core.Var]:
+    return [atom for atom in atoms if isinstance(atom, core.Var)]
+
+
+def _peak_bytes(program: core.Jaxpr | core.ClosedJaxpr, varies: Sequence[bool]) -> int:
     """The most that the values which differ between rows take at once, ignoring fusion."""
-    jaxpr = compat.closed(jaxpr).jaxpr
-    variables = lambda atoms: [v for v in atoms if isinstance(v, core.Var)]
-    last_use = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in variables(eqn.invars)}
-    last_use |= dict.fromkeys(variables(jaxpr.outvars), len(jaxpr.eqns))
+    jaxpr = compat.closed(program).jaxpr
+    last_use = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in _variables(eqn.invars)}
+    last_use |= dict.fromkeys(_variables(jaxpr.outvars), len(jaxpr.eqns))
+    # The live values that differ between rows. The inputs belong to the caller, and count as 0.
     sizes = {v: 0 for v, flag in zip(jaxpr.invars, varies, strict=True) if flag}
     live = peak = 0
     for i, eqn in enumerate(jaxpr.eqns):
@@ -95,11 +126,13 @@ def _peak_bytes(jaxpr: Any, varies: Sequence[bool]) -> int:
         made = {v: _bytes(v.aval) for v in eqn.outvars}
         needs = [sum(made.values())]
         for inner in core.jaxprs_in_params(eqn.params):
+            # Only a `jit` has the same inputs inside as outside. Of others, assume the worst.
             inner_flags = flags if eqn.primitive.name == "jit" else [True] * len(inner.invars)
             needs.append(_peak_bytes(inner, inner_flags))
-        peak, live = max(peak, live + max(needs)), live + needs[0]
+        peak = max(peak, live + max(needs))
+        live += needs[0]
         sizes |= made
-        for v in {*variables(eqn.invars), *made}:
+        for v in {*_variables(eqn.invars), *made}:
             if last_use.get(v, i) == i:
                 live -= sizes.pop(v, 0)
     return peak

@@ -1,20 +1,28 @@
-"""Results on their way out of a derivative, and tangents or cotangents on their way in."""
+"""Results on their way out of a derivative, and tangents or cotangents on their way in.
+
+Only the float leaves of a struct have derivatives. So a struct is split into the list of those and
+a `Frame`, which holds all the rest. JAX sees the list, and the frame turns it into a struct again.
+"""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
+from jax.typing import ArrayLike
 
-from functad.transforms._loss import split_aux
-from functad.transforms._partition import Partition
+from functad.core import fail_if
+from functad.transforms._partition import Extras, Partition, is_complex
 from functad.tree import (
     Naming,
+    PyTree,
     Treedef,
-    Wrapped,
     describe,
     flatten,
     is_inexact,
@@ -22,6 +30,10 @@ from functad.tree import (
     is_tracer,
     show,
 )
+
+Aval = jax.core.ShapedArray
+Where = Callable[[], str]
+"""Prints the path of a leaf. Paths are slow to make, so this is called only for an error."""
 
 _REBUILD = (
     "A Ragged must have the lists, capacity and fields of the one that it is for: make it from "
@@ -32,28 +44,40 @@ _REBUILD = (
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Frame:
-    """A struct less its float leaves, which are `None` in `rest`. It is a pytree."""
+    """A struct less its float leaves. It is a pytree.
+
+    Attributes:
+        rest: One entry for each traced leaf: `None` for a float, and any other leaf itself.
+        treedef: The struct's structure.
+    """
 
     rest: list[Any]
     treedef: Treedef = dataclasses.field(metadata={"static": True})
 
     @staticmethod
-    def split(tree: Any, name: Naming) -> tuple[list[Any], "Frame"]:
+    def split(tree: PyTree, name: Naming) -> tuple[list[jax.Array], "Frame"]:
         """The float leaves of a struct, and its frame."""
         leaves, treedef = flatten(tree, name=name)
         treedef.check_static(name, hashable=False)
-        rest = [None if is_inexact(x) else x for x in leaves]
-        return [x for x in leaves if is_inexact(x)], Frame(rest, treedef)
+        return [x for x in leaves if is_inexact(x)], Frame.of(leaves, treedef)
 
-    def fill(self, floats: Sequence[Any]) -> Any:
+    @staticmethod
+    def of(leaves: Sequence[ArrayLike], treedef: Treedef) -> "Frame":
+        """The frame of a struct that is already flattened."""
+        return Frame([None if is_inexact(x) else x for x in leaves], treedef)
+
+    def fill(self, floats: Sequence[Any]) -> PyTree:
         """The struct, holding `floats`."""
-        take = iter(floats).__next__
-        return self.treedef.unflatten([take() if x is None else x for x in self.rest])
+        next_float = iter(floats).__next__
+        return self.treedef.unflatten([next_float() if x is None else x for x in self.rest])
 
-    def gradient(self, floats: Sequence[Any]) -> Any:
+    def gradient(self, floats: Sequence[Any]) -> PyTree:
         """The struct's gradient or tangent: `None` for integers, with its bookkeeping kept."""
-        take, pairs = iter(floats).__next__, zip(self.rest, self.treedef.layout, strict=True)
-        return self.treedef.gradient([take() if x is None else x if k else None for x, k in pairs])
+        next_float = iter(floats).__next__
+        return self.treedef.gradient(
+            next_float() if x is None else x if is_bookkeeping else None
+            for x, is_bookkeeping in zip(self.rest, self.treedef.layout, strict=True)
+        )
 
     def names(self, name: Naming) -> list[str]:
         """The printed path of each float leaf."""
@@ -61,71 +85,103 @@ class Frame:
         return [show(name, path) for path, x in pairs if x is None]
 
     def read(
-        self, given: Any, avals: Sequence[Any], name: Naming, *, stacked: bool = False
-    ) -> list[Any]:
-        """Check a tangent or cotangent of this struct, and list its float leaves or `None`s."""
-        layout = self.treedef.layout
+        self, given: PyTree, avals: Sequence[Aval], name: Naming, *, stacked: bool = False
+    ) -> list[jax.Array | None]:
+        """Check a tangent or cotangent of this struct, and list its float leaves or `None`s.
+
+        `avals` are the types that those must have, after a first axis if they are `stacked`.
+        """
+        advice = _REBUILD if any(self.treedef.layout) else ""
         try:
             found = self.treedef.flatten_up_to(given, name)
         except ValueError as error:
-            advice = _REBUILD if any(layout) else "None leaves a part out."
-            raise ValueError(f"{error} {advice}") from None
-        floats, aval, agreed = [], iter(avals).__next__, []
+            raise ValueError(f"{error} {advice or 'None leaves a part out.'}") from None
+        next_aval = iter(avals).__next__
+        floats = []
+        agreements = []
         for i, (x, own) in enumerate(zip(found, self.rest, strict=True)):
-            where = lambda i=i: show(name, self.treedef.paths[i])
+            where = functools.partial(self._show_leaf, name, i)
             if own is None:
-                floats.append(_conform(x, aval(), where, stacked, _REBUILD if any(layout) else ""))
-            elif layout[i] and x is not None and x is not own:
-                agreed += _compare_layout(x, own, where, stacked)
-        if agreed:  # A traced mismatch cannot raise, but it must not pass for an answer.
-            same = jnp.stack(agreed).all()
+                floats.append(_conform(x, next_aval(), where, stacked, advice))
+            elif self.treedef.layout[i] and x is not None and x is not own:
+                agreements += _compare_layout(x, own, where, stacked)
+        if agreements:  # A traced mismatch cannot raise here, but it must not pass for an answer.
+            same = jnp.stack(agreements).all()
             floats = [x if x is None else jnp.where(same, x, jnp.nan) for x in floats]
         return floats
 
+    def _show_leaf(self, name: Naming, index: int) -> str:
+        return show(name, self.treedef.paths[index])
 
-def flat_call(
-    part: Partition, kwargs: dict[str, Any], has_aux: bool
-) -> Callable[..., tuple[list[Any], tuple[Frame, Wrapped]]]:
-    """The call as JAX can differentiate it: `primals -> (float leaves, (their frame, aux))`."""
 
-    def flat(*primals: Any) -> tuple[list[Any], tuple[Frame, Wrapped]]:
-        out, aux = split_aux(part.fun, part.fun(*part.arguments(primals), **kwargs), has_aux)
-        floats, frame = Frame.split(out, "result")
-        return floats, (frame, aux)
+FlatCall = Callable[..., tuple[list[jax.Array], tuple[Frame, Extras]]]
+"""A call as JAX can differentiate it: `(*primals) -> (float leaves, (their frame, extras))`."""
+
+
+def flat_call(part: Partition) -> FlatCall:
+    def flat(*primals: jax.Array) -> tuple[list[jax.Array], tuple[Frame, Extras]]:
+        result, extras = part.call(primals)
+        floats, frame = Frame.split(result, "result")
+        return floats, (frame, extras)
 
     return flat
 
 
-def _conform(x: Any, aval: Any, where: Callable[[], str], stacked: bool, advice: str) -> Any:
-    if x is None:
+def _conform(x: Any, aval: Aval, where: Where, stacked: bool, advice: str) -> jax.Array | None:
+    """One leaf of a tangent or cotangent as an array of the type `aval`, or `None` for zero."""
+    if x is None or isinstance(x, SymbolicZero):
         return None
     wanted = describe(aval) + " after the stacking axis" * stacked
-    number = type(x) in (int, float, complex)
-    if not (number or is_traced(x)):
+    is_number = type(x) in (int, float, complex)
+    if not (is_number or is_traced(x)):
         raise TypeError(
             f"{where()} is {describe(x)}, but should be {wanted}. Give an array, or None for zero."
         )
-    found = jax.typeof(x)
+    found = jax.typeof(float(x) if type(x) is int else x)
     if found.ndim < stacked or found.shape[stacked:] != aval.shape:
         fix = "Stack them on axis 0." if stacked else "Give an array of that shape, or None."
         raise ValueError(f"{where()} is {describe(x)}, but should be {wanted}. {advice or fix}")
+    if found.dtype == aval.dtype and not is_number:
+        return x  # type: ignore
+
     # A Python number, on either side, takes the other's precision, as it does in arithmetic.
-    loose = found.weak_type or (aval.weak_type and is_inexact(found))
-    if found.dtype != aval.dtype and not (loose and _is_complex(found) <= _is_complex(aval)):
+    adapts = found.weak_type or (aval.weak_type and is_inexact(found))
+    if not adapts or (is_complex(found) and not is_complex(aval)):
         raise TypeError(
             f"{where()} is {describe(x)}, but should be {wanted}. "
             f"Cast it with .astype({str(aval.dtype)!r})."
         )
-    if number:
-        return ad.zeros_like_aval(aval) + x
-    return x if found.dtype == aval.dtype else jnp.asarray(x, aval.dtype)
+    x = _check_range(float(x) if type(x) is int else x, aval, where)
+    return ad.zeros_like_aval(aval) + x if is_number else jnp.asarray(x, aval.dtype)
 
 
-def _is_complex(aval: Any) -> bool:
-    return jnp.issubdtype(aval.dtype, jnp.complexfloating)
+def _check_range(x: Any, aval: Aval, where: Where) -> ArrayLike:
+    """Return `x`, unless the dtype of `aval` would do more to it than round it.
+
+    In float16, 1e5 would become infinite, and 1e-9 would become zero and give a gradient of zero.
+    """
+    if is_tracer(x) and jnp.promote_types(x.dtype, aval.dtype) == aval.dtype:
+        return x
+    limits = jnp.finfo(aval.dtype)
+    size = jnp.abs(jax.lax.stop_gradient(x)) if is_tracer(x) else np.abs(np.asarray(x, complex))
+    too_large = (size > float(limits.max)) & (size < np.inf)
+    too_small = (size > 0) & (size < float(limits.smallest_normal))
+    if not is_tracer(x):
+        # A subnormal number is fine if the dtype holds it exactly.
+        with np.errstate(all="ignore"):
+            too_small &= np.asarray(x).astype(aval.dtype).astype(complex) != np.asarray(x)
+        if not (too_large | too_small).any():
+            return x
+    message = (
+        f"{where()} is outside the range of {aval.dtype}, the dtype that it must have, and would "
+        "become infinite or lose its digits. Scale it, or compute in a wider dtype."
+    )
+    # The check's result, a zero, must be used or the check would be dropped.
+    zero = fail_if((too_large | too_small).any(), message)
+    return x * (1 - zero).astype(x.dtype)
 
 
-def _compare_layout(x: Any, own: Any, where: Callable[[], str], stacked: bool) -> list[Any]:
+def _compare_layout(x: Any, own: ArrayLike, where: Where, stacked: bool) -> list[jax.Array]:
     """Raise if the bookkeeping differs. Where that is not known yet, list the traced answer."""
     if is_traced(x) and jnp.shape(own) in (jnp.shape(x), jnp.shape(x)[stacked:]):
         if is_tracer(x) or is_tracer(own):

@@ -1,30 +1,45 @@
-"""What a leaf is: traced or static, differentiable or not, or hiding arrays."""
+"""What a leaf is: traced or static, differentiable or not, or an object that hides arrays.
+
+A *traced* leaf is one that `fd.jit` passes to the compiled program: an array or a Python float. Any
+other leaf is *static*: it is part of the program, and a new value compiles a new program.
+"""
 
 import enum
 import functools
 import types
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.core
+import jax.export
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import KeyPath, keystr
 
 PyTree = Any
 """Any struct: a JAX pytree, a plain dataclass or a namespace, nested at will."""
+
+Naming = str | Callable[[KeyPath], str]
+"""How an error prints a path: the name of the whole struct, or a function of the path."""
 
 _TRACED = (jax.Array, jax.core.Tracer, jax.ShapeDtypeStruct, np.number, np.bool_, float, complex)
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, enum.Enum)
 
 
-def is_traced(x: Any) -> bool:
+def show(name: Naming, path: KeyPath) -> str:
+    """A path as the user would write it, such as `model.layers[0]`."""
+    return name + keystr(path) if isinstance(name, str) else name(path)
+
+
+def is_traced(x: object) -> bool:
     """Whether `fd.jit` traces this leaf: arrays of numbers or keys, and Python floats."""
     if isinstance(x, np.ndarray):
         return x.dtype.kind not in "OSUTMm"
     if isinstance(x, np.generic) and x.dtype.kind in "Vf":  # bfloat16 and its kin
         return True
+    # JAX's further kinds of array, such as a mutable `Ref`, have an `aval`.
     return (isinstance(x, _TRACED) and not isinstance(x, enum.Enum)) or hasattr(type(x), "aval")
 
 
@@ -35,12 +50,15 @@ def is_inexact(x: Any) -> bool:
     )
 
 
-def is_tracer(x: Any) -> bool:
+def is_tracer(x: object) -> bool:
+    """Whether this stands for a value inside a transform."""
     return isinstance(x, jax.core.Tracer)
 
 
 def describe(x: Any) -> str:
     """A short account of a value, for an error message."""
+    if isinstance(x, type):
+        return f"the class {x.__name__}"
     if hasattr(x, "shape") and hasattr(x, "dtype"):
         return f"{x.dtype}[{','.join(map(str, x.shape))}]"
     if isinstance(x, list | tuple):
@@ -55,6 +73,7 @@ def describe(x: Any) -> str:
 
 
 def slot_names(cls: type) -> tuple[str, ...]:
+    """The attributes that instances of this class keep in `__slots__`."""
     return tuple(
         name
         for base in reversed(cls.__mro__)
@@ -68,6 +87,8 @@ def holds_arrays(x: Any, depth: int = 6, seen: set[int] | None = None) -> bool:
     """Whether an object that is no struct has an array within reach."""
     seen = set() if seen is None else seen
     if id(x) in seen or x is None or isinstance(x, (*_CODE, str, bytes, int, float, np.generic)):
+        return False
+    if jax.export.is_symbolic_dim(x):  # It converts to an array, but stands for an integer.
         return False
     seen.add(id(x))
     if any(hasattr(type(x), name) for name in ("__array__", "__dlpack__", "__jax_array__")):

@@ -1,26 +1,43 @@
-"""Selectors: run the user's function on a stand-in struct, and see which parts come back."""
+"""Selectors: functions such as `lambda p: p.table`, which name parts of a struct.
 
-from collections.abc import Callable
+A selector is run on a copy of the struct in which every part is a new, distinct object, a
+*stand-in*. The identities of the objects that it returns then say which parts it picked, even where
+the real struct holds one array in two places.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
-from functad.tree._flatten import Treedef, Wrapped, flatten, refuse_cycle
-from functad.tree._leaves import describe, is_traced
-from functad.tree._nodes import node_of
+from functad.tree._flatten import flatten
+from functad.tree._leaves import PyTree, describe, is_traced
+from functad.tree._nodes import Node
+from functad.tree._treedef import SHARED, TRACED, Entry, Treedef
+from functad.tree._wrap import Wrapped
 
 T = TypeVar("T")
-Selector = Callable[[Any], Any]
+Selector = Callable[[PyTree], PyTree]
 
 _ADVICE = "A selector only picks fields, items or a tuple of them: lambda p: (p.table, p.head)."
 
 
-def _stand_in(x: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(jnp.shape(x), x.dtype if hasattr(x, "dtype") else type(x))
+def _stand_in(x: ArrayLike) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(jnp.shape(x), getattr(x, "dtype", type(x)))
 
 
-def _run(selector: Selector, tree: Any, name: str) -> Any:
+class _StaticStandIn:
+    """Stands in for a static leaf. Its value is not there, so a test on it must fail loudly."""
+
+    def __eq__(self, other: object = None) -> bool:
+        raise TypeError("a selector that picks a static leaf cannot also test one")
+
+    __bool__ = __eq__
+
+
+def _run(selector: Selector, tree: PyTree, name: str) -> PyTree:
     if not callable(selector):
         raise TypeError(f"{name} must be a function, but is {describe(selector)}. {_ADVICE}")
     try:
@@ -29,26 +46,33 @@ def _run(selector: Selector, tree: Any, name: str) -> Any:
         raise ValueError(f"{name} failed with {error!r}. {_ADVICE}") from error
 
 
-def select(selector: Selector, leaves: list[Any], treedef: Treedef, name: str) -> list[bool]:
-    """For each leaf of a flattened struct, whether it is in a part that the selector picks."""
+def select(
+    selector: Selector, leaves: list[Any], treedef: Treedef, name: str, *, trainable: bool = False
+) -> list[bool]:
+    """For each leaf of a flattened struct, whether it is in a part that the selector picks.
+
+    With `trainable`, picking an NNX module picks only its `nnx.Param`s. Any other variable must be
+    picked by itself.
+    """
     stand_ins = [_stand_in(x) for x in leaves]
-    picked = {id(x) for x in flatten(_run(selector, treedef.unflatten(stand_ins), name))[0]}
-    if not picked <= set(map(id, stand_ins)):
+    picked, parts = flatten(_run(selector, treedef.unflatten(stand_ins), name), share=False)
+    if not set(map(id, picked)) <= set(map(id, stand_ins)):
         raise ValueError(f"{name} returned a value that is no part of the struct. {_ADVICE}")
-    return [id(x) in picked for x in stand_ins]
+    ids = {id(x) for x, ok in zip(picked, parts.trainable, strict=True) if ok or not trainable}
+    return [id(x) in ids for x in stand_ins]
 
 
-def replace(tree: T, selector: Selector, value: Any) -> T:
+def replace(tree: T, selector: Selector, value: PyTree) -> T:
     """Return a copy with the selected part replaced. For a tuple of parts, give a tuple of values.
 
     >>> fd.tree.replace({"w": [1.0, 2.0], "n": 3}, lambda p: (p["w"][1], p["n"]), (5.0, 4))
     {'w': [1.0, 5.0], 'n': 4}
     """
-    refuse_cycle(tree, "struct")
-    # Equal static leaves are one object, so they need stand-ins only if one of them is wanted.
+    leaves, treedef = flatten(tree, _has_no_parts, use_roles=False)
+    # Static leaves get stand-ins only if one is picked, so that a selector can otherwise test them.
     for mark_statics in (False, True):
-        places: dict[int, tuple[tuple[int, ...], Any]] = {}
-        picked = _run(selector, _mark(tree, (), places, mark_statics), "The selector")
+        marked, places = _stand_ins(treedef, leaves, mark_statics)
+        picked = _run(selector, marked, "The selector")
         many = id(picked) not in places and isinstance(picked, tuple | list)
         parts = picked if many else [picked]
         if all(id(part) in places for part in parts):
@@ -62,39 +86,61 @@ def replace(tree: T, selector: Selector, value: Any) -> T:
             "Give a tuple with one value a part."
         )
     changes = {places[id(part)][0]: new for part, new in zip(parts, values, strict=True)}
-    if any(place[:i] in changes for place in changes for i in range(len(place))):
-        raise ValueError("The selector picks a part and something inside it. Pick only one.")
-    return _rebuild(tree, (), changes)
+    _refuse_nested(treedef.entries, changes)
+    return _rebuild(treedef, leaves, lambda place, x: changes.get(place, x))
 
 
-class _Static:
-    def __eq__(self, other: object = None) -> bool:
-        raise TypeError("a selector that picks a static leaf cannot also test one")
-
-    __bool__ = __eq__
+def _has_no_parts(x: PyTree) -> bool:
+    # A wrapper has no parts to name. All empty tuples are one object, so each needs a stand-in.
+    return isinstance(x, Wrapped) or (type(x) is tuple and not x)
 
 
-def _mark(x: Any, place: tuple[int, ...], places: dict, mark_statics: bool) -> Any:
-    # A wrapper has no parts to name, and all empty tuples are one object.
-    end = isinstance(x, Wrapped) or (type(x) is tuple and not x)
-    if not end and (node := node_of(x)):
-        children, aux = node.split(x)
-        marked = [_mark(c, (*place, i), places, mark_statics) for i, c in enumerate(children)]
-        x = node.build(aux, marked)
-    elif is_traced(x):
-        x = _stand_in(x)
-    elif mark_statics:
-        x = _Static()
-    else:
-        return x
-    places[id(x)] = place, x
-    return x
+def _stand_ins(
+    treedef: Treedef, leaves: Sequence[Any], mark_statics: bool
+) -> tuple[PyTree, dict[int, tuple[int, PyTree]]]:
+    """The struct of stand-ins, and for the id of each stand-in, its place and itself."""
+    places: dict[int, tuple[int, PyTree]] = {}
+
+    def mark(place: int, part: PyTree) -> PyTree:
+        if is_traced(part):
+            part = _stand_in(part)
+        elif not isinstance(treedef.entries[place][0], Node):
+            if not mark_statics:
+                return part
+            part = _StaticStandIn()
+        places[id(part)] = place, part
+        return part
+
+    return _rebuild(treedef, leaves, mark), places
 
 
-def _rebuild(x: Any, place: tuple[int, ...], changes: dict) -> Any:
-    if place in changes:
-        return changes[place]
-    if (node := node_of(x)) is None:
-        return x
-    children, aux = node.split(x)
-    return node.build(aux, [_rebuild(c, (*place, i), changes) for i, c in enumerate(children)])
+def _rebuild(
+    treedef: Treedef, leaves: Sequence[Any], swap: Callable[[int, PyTree], PyTree]
+) -> PyTree:
+    """As `unflatten`, with `swap(place, part)` for each part. A place is the index of an entry."""
+    next_leaf = iter(leaves).__next__
+    finished: list[PyTree] = []
+    objects: list[PyTree] = []
+    for place, entry in enumerate(treedef.entries):
+        if entry[0] is SHARED:
+            part = objects[entry[2]]
+        elif isinstance(entry[0], Node):
+            node, aux, count = entry
+            children = [finished.pop() for _ in range(count)][::-1]
+            part = swap(place, node.build(aux, children))
+            if node.mutable:
+                objects.append(part)
+        else:
+            part = swap(place, next_leaf() if entry is TRACED else entry[2])
+        finished.append(part)
+    return finished[0]
+
+
+def _refuse_nested(entries: Sequence[Entry], changes: dict[int, PyTree]) -> None:
+    changed: list[bool] = []  # For each finished part, whether it or anything in it is changed.
+    for place, entry in enumerate(entries):
+        count = entry[2] if isinstance(entry[0], Node) else 0
+        inside = any([changed.pop() for _ in range(count)])
+        if inside and place in changes:
+            raise ValueError("The selector picks a part and something inside it. Pick only one.")
+        changed.append(inside or place in changes)

@@ -178,7 +178,7 @@ def test_forward_mode_and_second_derivatives_raise():
     for forward in (lambda p: jax.jvp(f, (p,), (p,)), jax.jacfwd(f)):
         with pytest.raises(TypeError, match=r"stencil.*forward mode.*Use grad"):
             forward(1.0)
-    with pytest.raises(NotImplementedError, match=r"a stencil.*forward mode.*Use grad"):
+    with pytest.raises(NotImplementedError, match=r"Forward mode cannot.*Use grad"):
         fd.jacfwd(f)(1.0)
     with pytest.raises(NotImplementedError, match="second derivatives"):
         jax.grad(jax.grad(f))(1.0)

@@ -129,3 +129,63 @@ def test_a_step_that_keeps_compiling_names_the_batch():
     with pytest.warns(fd.RecompileWarning, match="because xs keeps changing"):
         for n in range(8):
             step.lower(*args, ADAM.init(*args), np.ones(n))
+
+
+@pytest.mark.parametrize("options", [{}, {"jit": False}, {"sparse": True}], ids=str)
+def test_complex_parameters_go_downhill(options):
+    rng, tx = np.random.default_rng(0), fd.optimizer(optax.sgd(0.25))
+    table, target = (rng.normal(size=(2, 4, 2)) + 1j * rng.normal(size=(2, 4, 2))).astype("c8")
+    ids = np.array([0, 3])
+    distance = lambda p: jnp.sum(jnp.abs(p[0][ids] - target[ids]) ** 2) + jnp.abs(p[1]) ** 2
+    params = jnp.asarray(table), jnp.complex64(2 + 4j)
+    (new, z), _, _ = fd.train_step(distance, tx, **options)(params, tx.init(params))
+    table[ids] = (table[ids] + target[ids]) / 2
+    np.testing.assert_allclose(new, table, rtol=1e-5)
+    assert complex(z) == pytest.approx(1 + 2j)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64", "c8", "c16"])
+def test_a_step_in_every_dtype_halves_the_distance(dtype, x64):
+    start = jnp.asarray(2 + 4j if dtype[0] == "c" else 2, dtype)
+    tx = fd.optimizer(optax.sgd(0.25))
+    new, _, _ = fd.train_step(lambda z: jnp.real(z * jnp.conj(z)), tx)(start, tx.init(start))
+    assert (new, new.dtype) == (start / 2, start.dtype)
+
+
+@pytest.mark.parametrize("jit", [True, False])
+def test_lbfgs_takes_the_steps_of_bare_optax(jit):
+    def rosenbrock(w, b):
+        return jnp.sum(b * (w[1:] - w[:-1] ** 2) ** 2 + (1 - w[:-1]) ** 2)
+
+    bare = optax.lbfgs()
+
+    @jax.jit
+    def bare_step(w, state):
+        value_fn = lambda w: rosenbrock(w, 10.0)
+        value, grad = jax.value_and_grad(value_fn)(w)
+        updates, state = bare.update(grad, state, w, value=value, grad=grad, value_fn=value_fn)
+        return w + updates, state
+
+    tx, params = fd.optimizer(bare), Model(jnp.zeros(3), jnp.float32(2))
+    with_aux = lambda p, *, b: (rosenbrock(p.w, p.b * b), p.name)
+    step = fd.train_step(with_aux, tx, has_aux=True, frozen=lambda p: p.b, jit=jit)
+    state, wanted = tx.init(params), (params.w, bare.init(params.w))
+    for _ in range(3 if jit else 1):
+        params, state, _ = step(params, state, b=5.0)
+        wanted = bare_step(*wanted)
+    np.testing.assert_allclose(params.w, wanted[0], rtol=1e-4)
+
+
+def test_lbfgs_finds_a_complex_minimum():
+    tx, z = fd.optimizer(optax.lbfgs()), jnp.zeros(2, "complex64")
+    error = lambda z: jnp.array([1, 3j]) * (z - jnp.array([1 + 2j, -1j]))
+    step, state = fd.train_step(lambda z: jnp.vdot(error(z), error(z)).real, tx), tx.init(z)
+    for _ in range(8):
+        z, state, _ = step(z, state)
+    np.testing.assert_allclose(z, [1 + 2j, -1j], atol=1e-3)
+
+
+def test_a_line_search_that_cannot_see_the_loss_says_so():
+    tx, w = fd.optimizer(optax.lbfgs()), jnp.ones(2)
+    with pytest.raises(TypeError, match=r"line search.*jit=True"):
+        fd.train_step(jnp.sum, tx, jit=False, donate=True)(w, tx.init(w))

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,6 +7,7 @@ import pytest
 from safetensors import numpy as safetensors
 
 import functad as fd
+from tests.tree import stored_models
 from tests.tree.structs import Child, Colour, Plain
 
 
@@ -103,3 +106,83 @@ def test_template_gives_the_sharding():
 def test_from_dict_is_strict(flat, message):
     with pytest.raises(ValueError, match=message):
         fd.tree.from_dict(Plain(jnp.zeros(2)), flat)
+
+
+def stored_run(name, model):
+    """What version 0.1.0 saved of this model and its Adam state, and that restored."""
+    flat = dict(np.load(Path(__file__).parent / "stored" / f"{name}.npz"))
+    blank = model()
+    template = dict.fromkeys(("fresh", "trained"), (blank, stored_models.TX.init(blank)))
+    template["trained"] = fd.tree.map(lambda x: x, template["trained"])
+    restored = fd.tree.from_dict(template, flat)
+    np.testing.assert_equal(fd.tree.to_dict(restored), flat)
+    return restored
+
+
+def test_a_stored_equinox_run_restores_and_goes_on():
+    model, state = stored_run("equinox", stored_models.equinox_model)["trained"]
+    step = fd.train_step(stored_models.equinox_loss, stored_models.TX)
+    new, state, _ = step(model, state, stored_models.X)
+    assert new["dropout"].p == 0.25 and state[0].count == 2
+    assert not np.allclose(new["linear"].weight, model["linear"].weight)
+
+
+def test_a_stored_nnx_run_restores_with_its_ties_and_goes_on():
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
+    restored = stored_run("nnx", stored_models.nnx_model)
+    fresh, trained = restored["fresh"][0], restored["trained"][0]
+    assert fresh.first is fresh.again
+    assert trained.first.kernel is not trained.again.kernel  # The file holds two different values.
+    step = fd.train_step(stored_models.nnx_loss, stored_models.TX)
+    assert [step(*run, stored_models.X)[1][0].count for run in restored.values()] == [1, 2]
+
+
+def test_none_in_a_template_takes_no_saved_value():
+    with pytest.raises(ValueError, match="extra"):
+        fd.tree.from_dict(Plain(None), {".w": np.ones(())})
+
+
+DTYPES = [
+    *("bool", "int4", "uint4", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64"),
+    *("uint64", "float4_e2m1fn", "float8_e4m3fn", "float8_e5m2", "bfloat16", "float16", "float32"),
+    *("float64", "complex64", "complex128"),
+]
+
+
+def awkward_values(dtype, rng):
+    """The ends of the dtype's range, and some values inside it."""
+    if dtype == "bool":
+        return np.array([True, False])
+    if jnp.issubdtype(dtype, jnp.integer):
+        info = jnp.iinfo(dtype)
+        return np.array([info.min, info.max, 0, 1, int(rng.integers(8))], dtype)
+    info = jnp.finfo(dtype)
+    with np.errstate(all="ignore"):
+        values = np.array([info.max, info.tiny, np.nan, np.inf, 1, *rng.normal(size=2)], "f8")
+        return (values - 1j if jnp.issubdtype(dtype, jnp.complexfloating) else values).astype(dtype)
+
+
+def python_value(x):
+    return repr(np.asarray(x).item())  # Exact, and equal for two NaNs.
+
+
+@pytest.mark.parametrize("saved", DTYPES)
+def test_every_value_restores_exactly_or_is_refused(saved):
+    for value in awkward_values(jnp.dtype(saved), np.random.default_rng(0)):
+        flat = fd.tree.to_dict([value])
+        assert python_value(fd.tree.from_dict([value], flat)[0]) == python_value(value)
+        for dtype in map(jnp.dtype, DTYPES):
+            for like in (np.zeros((), dtype), jax.ShapeDtypeStruct((), dtype)):
+                try:
+                    (found,) = fd.tree.from_dict([like], flat)
+                except ValueError:
+                    assert dtype != saved or dtype.itemsize >= 8
+                else:
+                    assert python_value(found) == python_value(value), (dtype, like)
+
+
+def test_a_64_bit_value_is_not_narrowed_for_jax():
+    like = [jax.ShapeDtypeStruct((), np.int64)]
+    assert fd.tree.from_dict(like, {"[0]": np.int64(5)}) == [5]
+    with pytest.raises(ValueError, match=r"int32.*jax_enable_x64"):
+        fd.tree.from_dict(like, {"[0]": np.int64(2**40 + 1)})
