@@ -98,7 +98,10 @@ def floor(name, rows):
 
     def step(e, state, a, b):
         ids = jnp.concatenate([a, b])
-        touch = lambda x: x.at[ids].add(1e-6) if x.ndim else x
+
+        def touch(x):
+            return x.at[ids].add(1e-6) if x.ndim else x
+
         return touch(e), jax.tree.map(touch, state), None
 
     return Trainer(jax.jit(step, donate_argnums=(0, 1)), OPTAX[name].init, rows)
