@@ -1,15 +1,17 @@
 """Sum the gradients of lookups that read the same row."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from functad.core import wide
 from functad.sparse._sizes import is_static
-from functad.sparse._table import Places, add_at
+from functad.sparse._table import Places, add_at, put
 
 
 class Term(NamedTuple):
@@ -21,11 +23,36 @@ class Term(NamedTuple):
 
 def sum_terms(terms: Sequence[Term], shape: tuple[int, ...], dtype: jnp.dtype) -> jax.Array:
     """The sum of the terms, as an array of this shape and dtype."""
+    if wide(dtype) != dtype and len(terms) == 1 and _is_few_entries(terms[0].places, shape):
+        return _sum_by_entry(terms[0], shape, dtype)
     # In half precision, the sum would stop growing after a few hundred repeats.
     total = jnp.zeros(shape, wide(dtype))
     for term in terms:
         total = add_at(total, *term)
     return total.astype(dtype)
+
+
+def _is_few_entries(places: Places, shape: tuple[int, ...]) -> bool:
+    """Whether the places are few, and each is `table[i, j, ...]` for two or more leading axes."""
+    depth = len(places.block.axes)
+    if depth == 1 or places.block.shape != (1,) * (depth - 1) + shape[depth:]:
+        return False
+    entries = math.prod(shape[:depth])
+    return is_static(entries, places.count) and 4 * places.count < entries < 2**30
+
+
+def _sum_by_entry(term: Term, shape: tuple[int, ...], dtype: jnp.dtype) -> jax.Array:
+    """Merge the entries as the rows of a longer table, so that only they are held in float32."""
+    depth = len(term.places.block.axes)
+    long_shape = (math.prod(shape[:depth]), *shape[depth:])
+    strides = [math.prod(shape[axis + 1 : depth]) for axis in range(depth)]
+    ids = (term.places.corners * np.array(strides, np.int32)).sum(-1, dtype=jnp.int32)
+    ids = jnp.where(term.places.rows < shape[0], ids, long_shape[0])
+    values = term.values.reshape(ids.size, *long_shape[1:])
+    ids, sums = merge(
+        [Term(Places.whole_rows(ids, long_shape), values)], long_shape, dtype, ids.size
+    )
+    return put(jnp.zeros(long_shape, dtype), ids, sums).reshape(shape)
 
 
 @jax.jit(static_argnames=("shape", "dtype", "slots"))

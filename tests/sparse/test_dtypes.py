@@ -57,6 +57,20 @@ def test_every_sum_of_repeats_is_exact_to_one_rounding(dtype, x64):
         np.testing.assert_array_equal(as_f8(got), as_f8(want.astype(got.dtype)))
 
 
+@pytest.mark.parametrize("levels", [3, 5000])
+def test_repeated_entries_of_a_narrow_grid_are_summed_exactly(levels):
+    level, at = np.random.default_rng(0).integers(-1, 2, (2, 3000))
+    level[:9] = levels  # Out of range.
+    grid = jnp.zeros((levels, 50_000 // levels + 2, 2), "bfloat16")
+
+    def loss(t):
+        return t[level, at].astype("f4").sum()
+
+    got = jax.jit(lambda t: fd.grad(loss, sparse=True)(t).todense())(grid)
+    want = jax.grad(loss)(grid.astype("f4")).astype(grid.dtype)
+    np.testing.assert_array_equal(as_f8(got), as_f8(want))
+
+
 def test_cotangents_too_small_for_the_table_still_add_up():
     def loss(e):
         return 2.0**-26 * e.astype("f4")[jnp.zeros(REPEATS, int)].sum()

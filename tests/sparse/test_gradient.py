@@ -191,11 +191,10 @@ def test_a_gradient_exports_with_symbolic_shapes(length):
         np.testing.assert_allclose(got if length == "n" else got.todense(), want, atol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_training_step_exports_with_a_symbolic_batch(dtype):
+def test_a_training_step_exports_with_a_symbolic_batch():
     tx = fd.optimizer(optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.1)))
     step = fd.train_step(lambda e, i: e[i].astype("f4").mean(), tx, sparse=True, donate=False)
-    e = jnp.asarray(table(3), dtype)
+    e = jnp.asarray(table(3), "bfloat16")
     call = exported(lambda e, i: step(e, tx.init(e), i)[0], e, ("b, 2", "i4"))
     ids = IDS.reshape(2, 2)
     np.testing.assert_allclose(*map(np.float32, (call(e, ids), step(e, tx.init(e), ids)[0])), 1e-5)

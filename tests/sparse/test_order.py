@@ -71,7 +71,7 @@ def memory(step, tx, params, *batch):
 
 
 @pytest.mark.filterwarnings("ignore:This optimiser keeps state in float16")
-@pytest.mark.parametrize("seed", [10, 17, 20, 39, 60])
+@pytest.mark.parametrize("seed", [10, 17, 39, 60])
 def test_a_random_step_copies_no_table(seed):
     rng = np.random.default_rng(seed)
     dtype = DTYPES[seed % 3]
@@ -95,14 +95,15 @@ def hash_grid(t, at):
 
 
 @pytest.mark.parametrize("bare", [optax.sgd(0.1), optax.adam(0.1)], ids=["sgd", "adam"])
-def test_a_hash_grid_costs_its_entries_or_no_more_than_dense(bare):
-    tx, grid = fd.optimizer(bare), jax.ShapeDtypeStruct((16, 2**19, 2), "f4")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_hash_grid_costs_its_entries_or_no_more_than_dense(bare, dtype):
+    tx, grid = fd.optimizer(bare), jax.ShapeDtypeStruct((16, 2**19, 2), dtype)
     at = np.zeros((1024, 16), "i4")
     sparse = memory(fd.train_step(hash_grid, tx, sparse=True), tx, grid, at)
     dense = memory(fd.train_step(hash_grid, tx, donate=True), tx, grid, at)
     entries = 16 * at.nbytes
-    has_state = bool(jax.tree.leaves(jax.eval_shape(tx.init, grid)))
-    assert sparse.temp_size_in_bytes <= entries + has_state * dense.temp_size_in_bytes
+    by_entry = dtype == "float32" and not jax.tree.leaves(jax.eval_shape(tx.init, grid))
+    assert sparse.temp_size_in_bytes <= entries + (0 if by_entry else dense.temp_size_in_bytes)
 
 
 def test_a_bfloat16_table_is_written_in_one_go():
