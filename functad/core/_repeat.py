@@ -7,7 +7,6 @@ is true, it raises if a second run would differ.
 
 from jax.extend import core
 
-from functad.core import _compat as compat
 from functad.core._jaxpr import equations
 
 
@@ -17,13 +16,19 @@ def mark_repeated(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
     It is the first run that is marked, because a later one may go through custom derivative rules,
     whose equations do not exist yet.
     """
-    if not any("repeated" in eqn.params for eqn in equations(jaxpr)):
-        return jaxpr
+    return core.ClosedJaxpr(_marked_jaxpr(jaxpr.jaxpr), jaxpr.consts) if _has_any(jaxpr) else jaxpr
+
+
+def _has_any(jaxpr: core.Jaxpr | core.ClosedJaxpr) -> bool:
+    return any("repeated" in eqn.params for eqn in equations(jaxpr))
+
+
+def _marked_jaxpr(jaxpr: core.Jaxpr) -> core.Jaxpr:
     eqns = [
         eqn.replace(params={name: _marked(name, value) for name, value in eqn.params.items()})
-        for eqn in jaxpr.jaxpr.eqns
+        for eqn in jaxpr.eqns
     ]
-    return core.ClosedJaxpr(jaxpr.jaxpr.replace(eqns=eqns), jaxpr.consts)
+    return jaxpr.replace(eqns=eqns)
 
 
 def _marked(name: str, value: object) -> object:
@@ -31,8 +36,8 @@ def _marked(name: str, value: object) -> object:
         return True
     if isinstance(value, core.ClosedJaxpr):
         return mark_repeated(value)
-    if isinstance(value, core.Jaxpr):
-        return mark_repeated(compat.closed(value)).jaxpr
+    if isinstance(value, core.Jaxpr) and _has_any(value):
+        return _marked_jaxpr(value)
     if type(value) is tuple:  # The branches of a `cond`.
         return tuple(_marked(name, part) for part in value)
     return value

@@ -3,7 +3,7 @@
 `__all__` is public as `fd.seq`. The other names here are public at the top of the package.
 
 To read the code, begin with `_columns.py`, which says how lists are stored, and then `_map.py`,
-which works through a nested map. The modules fall in three groups, each built on those before it:
+which works through a nested map. The modules fall in three groups:
 
     storage      _values, _casts, _hints, _columns, _to_columns, _from_columns, _from_lengths,
                  _ragged, _pack, _batches

@@ -68,7 +68,7 @@ class Rules:
     def _needs_help(self, eqn: core.JaxprEqn) -> bool:
         if eqn.primitive is collective_p:
             return eqn.params["op"].needs_real
-        if eqn.primitive is primitives.custom_vjp_call_p:
+        if _is_rule(eqn):
             if not has_linear_rule(eqn):
                 return True
             self.linear.add(eqn)
@@ -78,6 +78,10 @@ class Rules:
         if eqn.primitive in (primitives.custom_jvp_call_p, primitives.while_p):
             return False  # A backward pass never reaches the rules inside these.
         return any([self._search(inner) for inner in core.jaxprs_in_params(eqn.params)])
+
+
+def _is_rule(eqn: core.JaxprEqn) -> bool:
+    return eqn.primitive is primitives.custom_vjp_call_p
 
 
 def has_collective(eqn: core.JaxprEqn) -> bool:
@@ -174,12 +178,25 @@ def _axes(batched: Sequence[bool]) -> list[int | None]:
     return [0 if flag else None for flag in batched]
 
 
+def _wanted(eqn: core.JaxprEqn, perturbed: Sequence[bool]) -> list[bool]:
+    """The operands to differentiate, given those for which a gradient is asked.
+
+    JAX keeps one structure of residuals for a `custom_vjp`, even if its jaxpr is differentiated in
+    several ways. So we take all floats, except where the rule could tell the difference: one with
+    `symbolic_zeros` sees what is perturbed, and any rule refuses a gradient for its closure.
+    """
+    if any(inner.params.get("symbolic_zeros") for inner in within(eqn) if _is_rule(inner)):
+        exact = len(perturbed)
+    else:
+        exact = eqn.params["num_consts"] if _is_rule(eqn) else 0
+    return [is_inexact(v.aval) and (i >= exact or perturbed[i]) for i, v in enumerate(eqn.invars)]
+
+
 def _run(rule: _Rule, size: int, operands: list[jax.Array], batched: list[bool]) -> list[jax.Array]:
     """The equation in all slots, as a `custom_vjp` from outside the `vmap`."""
     eqn = rule.eqn
     real = by_slot(operands[1], batched[1], size)
     batched = batched[2:]
-    floats = [is_inexact(v.aval) for v in eqn.invars]
     out_axes = _axes([not column for column in rule.column_out])
     name = _scope.MapAxis(rule.depth, outer=_scope.depth())
 
@@ -199,10 +216,7 @@ def _run(rule: _Rule, size: int, operands: list[jax.Array], batched: list[bool])
         return over_slots(one_slot, (0, _axes(batched)), out_axes, real, inputs)
 
     def forward(real: CustomVJPPrimal, primals: list[CustomVJPPrimal]) -> tuple[list, PyTree]:
-        # JAX keeps one structure of residuals for an equation, so it should not depend on which
-        # arguments are perturbed. But a gradient for the rule's closure is an error if asked for.
-        closure = eqn.params["num_consts"] if eqn.primitive is primitives.custom_vjp_call_p else 0
-        wanted = [floats[i] and (i >= closure or x.perturbed) for i, x in enumerate(primals)]
+        wanted = _wanted(eqn, [x.perturbed for x in primals])
 
         def one_slot(real: jax.Array, inputs: list[jax.Array]) -> tuple[list, _Split, Callable]:
             results, pullback = jax.vjp(

@@ -21,7 +21,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from functad.core import Traced, compat, trace, uses
+from functad.core import Traced, trace, uses
 from functad.seq._collective import Collective
 from functad.seq._columns import is_key
 from functad.tree import PyTree, is_tracer
@@ -43,7 +43,7 @@ def trace_pure(what: str, fun: Callable[..., PyTree], *args: PyTree) -> Traced:
         _refuse(what, f"a second call with the same arguments raised {type(error).__name__}", error)
     finally:
         _in_second_trace.reset(token)
-    if not _same([first.jaxpr, first.closure], [second.jaxpr, second.closure]):
+    if not (_same(first.jaxpr, second.jaxpr) and _same_closure(first.closure, second.closure)):
         _refuse(what, "a second call with the same arguments computed something else")
     return first
 
@@ -65,36 +65,47 @@ def refuse_writes(what: str, traced: Traced) -> None:
         _refuse(what, "it writes to a jax.Ref")
 
 
+def _same_closure(first: list[jax.Array], second: list[jax.Array]) -> bool:
+    """A tracer has no value to compare, so it must be the very same one."""
+    return len(first) == len(second) and all(
+        a is b if is_tracer(a) or is_tracer(b) else _same(a, b)
+        for a, b in zip(first, second, strict=True)
+    )
+
+
 def _same(a: object, b: object) -> bool:
     """Whether no difference can be seen between two jaxprs, or two of their parts."""
     if a is b:
         return True
     if isinstance(a, core.Jaxpr | core.ClosedJaxpr):
-        return type(a) is type(b) and _same(list(_parts(a)), list(_parts(b)))
+        return isinstance(b, type(a)) and _same(list(_parts(a)), list(_parts(b)))
     if isinstance(a, Collective) and isinstance(b, Collective):
         return _same(a.jaxpr, b.jaxpr)
     if isinstance(a, list | tuple):
         return isinstance(b, list | tuple) and len(a) == len(b) and all(map(_same, a, b))
-    if is_tracer(a) or is_tracer(b) or isinstance(a, core.Primitive):
-        return False
+    if isinstance(a, core.Primitive) and isinstance(b, core.Primitive):
+        return a.name == b.name
+    if is_tracer(a) or is_tracer(b):  # A library may leave one of the trace's own in a parameter.
+        return True
     if isinstance(a, int | float | complex | np.generic | np.ndarray | jax.Array):
         return _bits(a) == _bits(b)
     return True  # Callbacks and custom rules are new objects at each trace.
 
 
-def _parts(jaxpr: object) -> Iterator[object]:
-    closed = compat.closed(jaxpr)
-    numbers = {v: i for i, v in enumerate([*closed.jaxpr.constvars, *closed.jaxpr.invars])}
+def _parts(program: core.Jaxpr | core.ClosedJaxpr) -> Iterator[object]:
+    # An open jaxpr may have constants too, whose values are operands of its equation.
+    jaxpr: core.Jaxpr = getattr(program, "jaxpr", program)  # type: ignore
+    numbers = {v: i for i, v in enumerate([*jaxpr.constvars, *jaxpr.invars])}
 
     def read(atom: core.Var | core.Literal) -> object:
         return [atom.val] if isinstance(atom, core.Literal) else numbers[atom]
 
-    yield closed.consts
-    for eqn in closed.jaxpr.eqns:
+    yield getattr(program, "consts", ())
+    for eqn in jaxpr.eqns:
         yield eqn.primitive, list(eqn.params.values()), list(map(read, eqn.invars))
         for v in eqn.outvars:
             numbers[v] = len(numbers)
-    yield list(map(read, closed.jaxpr.outvars))
+    yield list(map(read, jaxpr.outvars))
 
 
 def _bits(x: object) -> object:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.core import jaxpr_as_fun
 
 import functad as fd
 from functad import seq
@@ -108,6 +109,26 @@ def test_under_vmap_and_a_second_derivative():
     assert_close(
         run(jnp.array([0.5, 2.0]), fd.pack([1.0, 3.0])), run(jnp.array([0.5, 2.0]), [1.0, 3.0])
     )
+
+
+def test_other_libraries_rules_see_only_the_gradients_that_are_asked_for():
+    eqx = pytest.importorskip("equinox")
+
+    @eqx.filter_custom_vjp
+    def scale(w, x):
+        return w * x
+
+    scale.def_fwd(lambda _, w, x: (w * x, None))
+    scale.def_bwd(lambda _, g, __, w, x: g * x + 1)
+    loss = lambda w: seq.sum(seq.map(lambda x: scale(w, x), fd.pack([2.0, 3.0])))
+    assert jax.jit(jax.grad(loss))(jnp.float32(1)) == pytest.approx(7)
+
+
+def test_one_jaxpr_is_differentiated_in_several_ways():
+    total = lambda w, v: seq.sum(seq.map(lambda x: penalised(w, v * x), fd.pack([1.0, 2.0])))
+    run = jaxpr_as_fun(jax.make_jaxpr(total)(2.0, 3.0))
+    found = [jax.jit(jax.grad(lambda *args: run(*args)[0], n))(2.0, 3.0) for n in (0, 1, 0)]
+    assert found == [13, 21, 13]
 
 
 rounded = with_rule(lambda w: jnp.round(w), lambda w, g: (jnp.where(abs(w) < 1, g, 0),))

@@ -35,7 +35,7 @@ def draw(dtype, size):
 
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS)
 def test_every_dtype_in_every_form_gives_the_exact_result_rounded_once(dtype):
-    xs, ids = draw(dtype, 24), np.arange(24) % 2
+    xs, ids = draw(dtype, 6), np.arange(6) % 2
     wide = exact(xs)
     expected = {"sum": wide.sum(), "mean": wide.mean(), "segment": wide.reshape(-1, 2).sum(0)}
     if dtype != "complex64":

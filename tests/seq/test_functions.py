@@ -1,7 +1,10 @@
 """The list functions on each form of list, and their errors."""
 
 import enum
+import graphlib
 import math
+import pathlib
+import re
 
 import jax
 import jax.numpy as jnp
@@ -286,3 +289,13 @@ def test_a_jacobian_is_not_mistaken_for_a_list(outputs):
     with pytest.raises(ValueError, match="extra leading axes"):
         fd.unpack(jacobian)
     assert fd.unpack(fd.tree.map(lambda x: x[2], jacobian)) == [2, 2]
+
+
+def test_the_modules_import_each_other_in_one_order():
+    imports = {}
+    for path in pathlib.Path(seq.__file__).parent.glob("_[a-z]*.py"):
+        text = path.read_text()
+        assert not re.search(r"^ +(import \w+|from \S+ import)", text, re.MULTILINE), path
+        lines = re.findall(r"^from functad\.seq(?:\.(\w+) import| import (.*))", text, re.MULTILINE)
+        imports[path.stem] = {name for one, many in lines for name in (one or many).split(", ")}
+    assert set(graphlib.TopologicalSorter(imports).static_order()) == set(imports)

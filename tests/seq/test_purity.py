@@ -72,6 +72,12 @@ def test_what_is_new_at_each_trace_but_the_same_in_meaning_passes(call):
     assert jax.tree.leaves(jax.eval_shape(lambda: call(f)))[-1].shape[1:] == (4,)
 
 
+def test_a_solver_with_primitives_of_its_own_passes():
+    optx = pytest.importorskip("optimistix")
+    root = lambda x: optx.root_find(lambda y, _: y**3 - x, optx.Newton(1e-3, 1e-3), x).value
+    assert jax.eval_shape(lambda xs: seq.map(root, xs), XS).shape == XS.shape
+
+
 def test_one_key_may_be_shared_on_purpose():
     masked = lambda xs: seq.map(lambda x: x * jax.random.bernoulli(KEY, 0.5, (4,)), xs)
     np.testing.assert_array_equal(fd.unpack(fd.jit(masked)(fd.pack(XS))), masked(list(XS)))
