@@ -3,7 +3,7 @@
 from functad import seq, tree
 from functad.interop import jax_to_torch, torch_to_jax
 from functad.kernels import stencil
-from functad.loops import decide, loop
+from functad.loops import decide, loop, scan
 from functad.optim import apply_updates, optimizer, train_step
 from functad.seq import Ragged, batches, match, one_hot, ordinal, pack, unpack
 from functad.sparse import Rows, grad, value_and_grad
@@ -54,6 +54,7 @@ __all__ = [
     "optimizer",
     "ordinal",
     "pack",
+    "scan",
     "seq",
     "static_field",
     "stencil",

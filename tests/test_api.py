@@ -53,6 +53,9 @@ SIGNATURES = {
     "optimizer": "(tx)",
     "ordinal": "(member)",
     "pack": "(items)",
+    "scan": (
+        "(body, init, xs=None, length=None, *, reverse=False, unroll=1, checkpoints=None, bits=None)"
+    ),
     "seq.filter": "(keep, xs)",
     "seq.flatten": "(xss)",
     "seq.length": "(xs)",
@@ -116,8 +119,7 @@ LAYERS = [
     {"tree"},
     {"core"},
     {"transforms"},
-    {"seq", "kernels", "loops"},
-    {"sparse"},
+    {"seq", "sparse", "kernels", "loops"},
     {"optim", "tiling", "interop"},
     {"__init__"},
 ]

@@ -26,6 +26,14 @@ def open_constants(jaxpr: core.ClosedJaxpr) -> tuple[core.ClosedJaxpr, list[Any]
     return closed(core.Jaxpr([], inputs, old.outvars, old.eqns, old.effects, info)), [*jaxpr.consts]
 
 
+def is_batched(x: object) -> bool:
+    """Whether a value has the axis of the innermost `vmap`, which must be directly inside a trace.
+
+    JAX has no public way to ask. If this wrongly said no, `out_axes=None` would raise.
+    """
+    return getattr(x, "batch_dim", None) is not None
+
+
 # The oldest GPU that Mosaic GPU compiles for. On an older one it aborts the process, so there is
 # nothing to ask but the version.
 MOSAIC_FROM = (8, 0) if jax.__version_info__ >= (0, 11, 2) else (9, 0)

@@ -12,3 +12,9 @@ def only(values: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
 def fill(some: Sequence[Any], rest: Sequence[Any]) -> list[Any]:
     """`some`, with its holes filled from `rest`."""
     return [other if x is None else x for x, other in zip(some, rest, strict=True)]
+
+
+def scatter(values: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+    """One entry a flag: the next of `values` where it is set, and a hole where it is not."""
+    remaining = iter(values)
+    return [next(remaining) if flag else None for flag in flags]

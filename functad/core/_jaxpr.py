@@ -47,8 +47,22 @@ def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
 def within(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
     """The equation, and all those inside it."""
     yield eqn
-    for inner in core.jaxprs_in_params(eqn.params):
+    for inner in _jaxprs_in(eqn.params):
         yield from equations(inner)
+
+
+class Carrier:
+    """The base of a dataclass that holds jaxprs, and is itself a parameter of a primitive."""
+
+    def contents(self) -> dict[str, object]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}  # type: ignore
+
+
+def _jaxprs_in(params: dict[str, object]) -> Iterator[core.Jaxpr]:
+    yield from core.jaxprs_in_params(params)
+    for value in params.values():
+        if isinstance(value, Carrier):
+            yield from _jaxprs_in(value.contents())
 
 
 def uses(eqn: core.JaxprEqn, *names: str) -> bool:

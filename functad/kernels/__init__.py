@@ -1,7 +1,8 @@
 """Cell kernels: the function of one cell becomes a forward and a backward kernel."""
 
-from functad.kernels._cell import Cell
-from functad.kernels._primitive import mapped_stencil_p, stencil_p
+from functad.kernels import _derivative  # noqa: F401  It registers the rules.
+from functad.kernels._pass import Pass
+from functad.kernels._primitive import stencil_p, stencil_vjp_p
 from functad.kernels._stencil import stencil
 
-__all__ = ["Cell", "mapped_stencil_p", "stencil", "stencil_p"]
+__all__ = ["Pass", "stencil", "stencil_p", "stencil_vjp_p"]

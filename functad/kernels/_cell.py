@@ -14,6 +14,8 @@ from typing import Any
 
 from jax.extend import core
 
+from functad.core import Carrier
+
 BOUNDARIES = ("zero", "edge", "reflect", "wrap")
 
 
@@ -22,7 +24,7 @@ class Unsupported(NotImplementedError):
 
 
 @dataclasses.dataclass(frozen=True)
-class Cell:
+class Cell(Carrier):
     """A function of one cell, traced.
 
     `jaxpr` has no constants. It takes `num_shared` leaves that all cells share, closed-over values

@@ -5,16 +5,32 @@ would be refused. They come from the mesh in context, and from the values that t
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 from jax.sharding import AbstractMesh, NamedSharding, use_abstract_mesh
 
-from functad.core import Traced, abstract, compat, evaluate, is_custom, rebind, trace
+from functad.core import (
+    Traced,
+    abstract,
+    compat,
+    evaluate,
+    fill,
+    is_custom,
+    jvp_through,
+    nonzero,
+    only,
+    pull_back,
+    rebind,
+    scatter,
+    trace,
+)
+from functad.tree import is_inexact
 
 NO_MESH = AbstractMesh((), ())
 _CASTS = ("pvary", "reshard")
@@ -31,15 +47,17 @@ def trace_without_mesh(fun: Callable[..., Any], *args: Any) -> Traced:
     return dataclasses.replace(traced, jaxpr=_strip(traced.jaxpr, context))
 
 
-def _strip(x: Any, context: AbstractMesh | None) -> Any:
+def _strip(x: Any, context: AbstractMesh, now: bool = True) -> Any:
     """A jaxpr, or a parameter of an equation, without its meshes.
 
-    `context` is the mesh that it was traced in, or `None` if it will not be differentiated.
+    `context` is the mesh that it was traced in. Custom rules must be traced in it too, and inside
+    `shard_map` that can be done only `now`. A rule may call its own function, so the rules inside
+    a rule wait until a second derivative asks for them.
     """
     if isinstance(x, NamedSharding):
         return None
     if type(x) is tuple:
-        return tuple(_strip(part, context) for part in x)
+        return tuple(_strip(part, context, now) for part in x)
     if not isinstance(x, core.Jaxpr | core.ClosedJaxpr):
         return x
 
@@ -55,10 +73,9 @@ def _strip(x: Any, context: AbstractMesh | None) -> Any:
         if eqn.primitive.name == "jit":
             return evaluate(eqn.params["jaxpr"], inputs, rule)
         if is_custom(eqn):
-            if context is None:
-                return evaluate(eqn.params["call_jaxpr"], inputs, rule)
-            return _custom(eqn, context)(*inputs)
-        params = {name: _strip(value, context) for name, value in eqn.params.items()}
+            rebuild = _custom_jvp if eqn.primitive.name == "custom_jvp_call" else _custom_vjp
+            return rebuild(eqn, context, now)(*inputs)
+        params = {name: _strip(value, context, now) for name, value in eqn.params.items()}
         return rebind(eqn.replace(params=params), inputs)
 
     with use_abstract_mesh(NO_MESH):
@@ -67,22 +84,66 @@ def _strip(x: Any, context: AbstractMesh | None) -> Any:
     return new if hasattr(x, "consts") else new.jaxpr
 
 
-def _custom(eqn: core.JaxprEqn, context: AbstractMesh) -> Callable[..., Any]:
-    """A custom derivative is traced later, on the old types. So trace it now, and strip that."""
-    floats = lambda xs: [x for x in xs if jnp.issubdtype(x.dtype, jnp.inexact)]
-    ins, outs = ([v.aval for v in atoms] for atoms in (eqn.invars, eqn.outvars))
+def _rule_on_demand(
+    trace: Callable[[], core.ClosedJaxpr], context: AbstractMesh, now: bool
+) -> Callable[[], core.ClosedJaxpr]:
+    @functools.cache
+    def rule() -> core.ClosedJaxpr:
+        with use_abstract_mesh(context):
+            return _strip(trace(), context, now=False)
 
-    def pull_back(xs: list[Any], cotangents: list[Any]) -> list[Any]:
-        return floats(jax.vjp(lambda *xs: floats(rebind(eqn, xs)), *xs)[1](cotangents))
+    if now:
+        rule()
+    return rule
 
-    with use_abstract_mesh(context):
-        backward = _strip(jax.make_jaxpr(pull_back)(ins, floats(outs)), None)
-    forward = _strip(eqn.params["call_jaxpr"], None)
 
-    def bwd(xs: Any, cotangents: list[Any]) -> tuple[Any, ...]:
-        take = iter(evaluate(backward, [*xs, *floats(cotangents)])).__next__
-        return tuple(take() if floats([x]) else None for x in xs)
+def _custom_jvp(eqn: core.JaxprEqn, context: AbstractMesh, now: bool) -> Callable[..., Any]:
+    types = [atom.aval for atom in eqn.invars]
+    floats = [is_inexact(x) and n >= eqn.params["num_consts"] for n, x in enumerate(types)]
 
-    fun = jax.custom_vjp(lambda *xs: evaluate(forward, xs))
-    fun.defvjp(lambda *xs: (evaluate(forward, xs), xs), bwd)
+    def both(xs: list[Any], tangents: list[Any]) -> Any:
+        outs, slopes = jvp_through(functools.partial(rebind, eqn), xs, tangents)
+        return outs, nonzero(slopes)
+
+    def trace() -> core.ClosedJaxpr:
+        return jax.make_jaxpr(both)(types, only(types, floats))
+
+    primal = _strip(eqn.params["call_jaxpr"], context, now=False)
+    rule = _rule_on_demand(trace, context, now)
+
+    def jvp(xs: Sequence[Any], tangents: Sequence[Any]) -> tuple[list, list]:
+        found = evaluate(rule(), [*xs, *compress(tangents, floats)])
+        outs = found[: len(eqn.outvars)]
+        slopes = scatter(found[len(outs) :], [is_inexact(x) for x in outs])
+        return outs, fill(slopes, [np.zeros(np.shape(x), jax.dtypes.float0) for x in outs])
+
+    fun = jax.custom_jvp(lambda *xs: evaluate(primal, xs))
+    fun.defjvp(jvp)
+    return fun
+
+
+def _custom_vjp(eqn: core.JaxprEqn, context: AbstractMesh, now: bool) -> Callable[..., Any]:
+    types = [atom.aval for atom in eqn.invars]
+    floats = [is_inexact(x) and n >= eqn.params["num_consts"] for n, x in enumerate(types)]
+    results = [atom.aval for atom in eqn.outvars]
+    given = list(map(is_inexact, results))
+
+    def gradients(xs: list[Any], cotangents: list[Any]) -> list[Any]:
+        return pull_back(functools.partial(rebind, eqn), xs, floats, cotangents)
+
+    def trace() -> core.ClosedJaxpr:
+        return jax.make_jaxpr(gradients)(types, only(results, given))
+
+    primal = _strip(eqn.params["call_jaxpr"], context, now=False)
+    rule = _rule_on_demand(trace, context, now)
+
+    def bwd(xs: Sequence[Any], cotangents: list[Any]) -> tuple[Any, ...]:
+        return tuple(scatter(evaluate(rule(), [*xs, *compress(cotangents, given)]), floats))
+
+    def values(*xs: Any) -> list[Any]:
+        return evaluate(primal, xs)
+
+    values.__name__ = values.__qualname__ = eqn.params["call_jaxpr"].jaxpr.debug_info.func_name
+    fun = jax.custom_vjp(values)
+    fun.defvjp(lambda *xs: (values(*xs), xs), bwd)
     return fun

@@ -1,7 +1,7 @@
-"""A stencil's two passes as primitives.
+"""A stencil's two passes as primitives. Their derivatives are in `_derivative.py`.
 
 Being primitives, they stay one equation each until the program is lowered, which is when the
-platform and the number of devices are known. `Call` says what their operands and parameters are.
+platform and the number of devices are known. `Pass` says what their operands are.
 """
 
 import dataclasses
@@ -14,15 +14,11 @@ import jax.core
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import batching, mlir
 
+from functad.core import compiled, refuse_custom_vjp, to_front
 from functad.kernels import _dispatch, _sharding
-from functad.kernels._call import Call
-
-REVERSE_ONLY = (
-    "A stencil has first derivatives in reverse mode only, so neither forward mode nor second "
-    "derivatives can pass through it. Use grad, vjp or jacrev, once."
-)
+from functad.kernels._pass import Pass
 
 
 def harmonize(inputs: Sequence[Any]) -> list[Any]:
@@ -33,21 +29,22 @@ def harmonize(inputs: Sequence[Any]) -> list[Any]:
     return [lax.pcast(x, m, to="varying") if m else x for x, m in zip(arrays, missing, strict=True)]
 
 
-def _types(*avals: Any, **params: Any) -> list[Any]:
-    call = Call(**params)
+def _types(*avals: Any, spec: Pass) -> list[Any]:
     varying = max((a.manual_axis_type for a in avals), key=lambda t: len(t.varying))
-    pairs = zip(call.result_types(avals), _sharding.result_shardings(call, avals), strict=True)
+    pairs = zip(spec.result_types(avals), _sharding.result_shardings(spec, avals), strict=True)
     return [
         jax.core.ShapedArray(shape, dtype, sharding=sharding, manual_axis_type=varying)
         for (shape, dtype), sharding in pairs
     ]
 
 
-def _lower(platform: str, ctx: Any, *values: Any, **params: Any) -> Any:
-    call, context = Call(**params), ctx.module_context.axis_context
+def _lower(platform: str, ctx: Any, *values: Any, spec: Pass) -> Any:
+    if spec.origin is not None:
+        refuse_custom_vjp(spec.cell.jaxpr, spec.origin.spec.cell.jaxpr, "The cell of this stencil")
+    context = ctx.module_context.axis_context
     mesh = _sharding.mesh_of(ctx.avals_in)
     several = isinstance(context, mlir.ShardingContext) and context.num_devices > 1
-    run: Callable[..., Any] = lambda call, platform, *xs: _dispatch.run(call, platform, xs)
+    run: Callable[..., Any] = lambda spec, platform, *xs: _dispatch.run(spec, platform, xs)
     if mesh.explicit_axes and not (several and mesh.auto_axes):
         run = _sharding.run_explicit
     else:
@@ -57,7 +54,7 @@ def _lower(platform: str, ctx: Any, *values: Any, **params: Any) -> Any:
         if several:
             run, module = _sharding.run_auto, ctx.module_context
             ctx = ctx.replace(module_context=module.replace(axis_context=_named(context, mesh)))
-    return mlir.lower_fun(lambda *xs: run(call, platform, *xs), True)(ctx, *values)
+    return mlir.lower_fun(lambda *xs: run(spec, platform, *xs), True)(ctx, *values)
 
 
 def _named(context: Any, mesh: Any) -> Any:
@@ -77,41 +74,25 @@ def _named(context: Any, mesh: Any) -> Any:
     return dataclasses.replace(context, device_assignment=devices, abstract_mesh=mesh)
 
 
-def _batch(args: Sequence[Any], dims: Sequence[Any], **params: Any) -> tuple[list, list[int]]:
-    args = [x if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(args, dims, strict=True)]
-    params["mapped"] = (tuple(d is not None for d in dims), *params.get("mapped", ()))
-    results = (stencil_vjp_p if "given" in params else mapped_stencil_p).bind(*args, **params)
+def _batch(
+    primitive: core.Primitive, args: Sequence[Any], dims: Sequence[int | None], *, spec: Pass
+) -> tuple[list, list[int]]:
+    args, batched = to_front(args, dims)
+    results = primitive.bind(*args, spec=spec.under_vmap(batched))
     return results, [0] * len(results)
-
-
-def _refuse_jvp(*_: Any, **__: Any) -> Any:
-    raise NotImplementedError(REVERSE_ONLY)
 
 
 def _define(name: str) -> core.Primitive:
     primitive = core.Primitive(name)
     primitive.multiple_results = True
-
-    def stencil(params: tuple, *operands: Any) -> Any:
-        return primitive.bind(*operands, **dict(params))
-
-    compiled = jax.jit(stencil, static_argnums=0)
-
-    def impl(*operands: Any, **params: Any) -> Any:
-        with jax.disable_jit(False):  # There is no step-by-step form to fall back on.
-            return compiled(tuple(params.items()), *operands)
-
-    primitive.def_impl(impl)
+    primitive.def_impl(compiled(primitive))
     primitive.def_abstract_eval(_types)
     mlir.register_lowering(primitive, functools.partial(_lower, "non-CUDA"))
     for platform in ("cpu", "cuda"):
         mlir.register_lowering(primitive, functools.partial(_lower, platform), platform=platform)
-    batching.primitive_batchers[primitive] = _batch
-    ad.primitive_jvps[primitive] = _refuse_jvp
+    batching.primitive_batchers[primitive] = functools.partial(_batch, primitive)
     return primitive
 
 
 stencil_p = _define("stencil")
-# Apart from `stencil_p`, so that passes which find that one may take its first axes for the grid.
-mapped_stencil_p = _define("mapped_stencil")
 stencil_vjp_p = _define("stencil_vjp")

@@ -5,87 +5,89 @@ Where types show the sharding (`Explicit` meshes), the blocks run under `shard_m
 compiler knows it (`Auto` meshes), they run under `custom_partitioning`, which tells us then.
 """
 
+import concurrent.futures
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.extend import core, source_info_util
 from jax.sharding import NamedSharding, PartitionSpec
 
-from functad.core import widen
+from functad.core import compat, evaluate, widen
 from functad.kernels import _dispatch
-from functad.kernels._call import Axes, Call
 from functad.kernels._cell import Unsupported
 from functad.kernels._halos import Halo
 from functad.kernels._meshless import NO_MESH
+from functad.kernels._pass import Axes, Pass
 
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """The mesh axes over which each batch and grid axis of a call is split."""
+    """The mesh axes over which each batch and grid axis of a pass is split."""
 
-    call: Call
+    spec: Pass
     names: dict[str, tuple[str, ...]]
 
     @classmethod
-    def of(cls, call: Call, operands: Sequence[Any]) -> "Split":
+    def of(cls, spec: Pass, operands: Sequence[Any]) -> "Split":
         """Follow the operands, the first one winning. Shared leaves and channels are not split."""
         names: dict[str, tuple[str, ...]] = {}
         for i, x in enumerate(operands):
-            for axis, entry in zip(call.operand_axes(i), _spec(x), strict=False):
+            for axis, entry in zip(spec.operand_axes(i), _mesh_axes(x), strict=False):
                 over = entry if isinstance(entry, tuple) else (entry,) * (entry is not None)
                 if over and axis not in names and not set(over) & {*sum(names.values(), ())}:
                     names[axis] = over
-        return cls(call, names)
+        return cls(spec, names)
 
     def feasible(self, operands: Sequence[Any], mesh: Any) -> "Split":
         """Leave whole each axis whose blocks would be uneven, or thinner than a halo."""
-        cell, sizes = self.call.cell, self.call.sizes(operands)
+        cell, sizes = self.spec.cell, self.spec.sizes(operands)
         reach = [r + (r > 0 and cell.boundary == "reflect") for r in cell.radius]
-        least = dict(zip(self.call.grid_axes, reach, strict=True))
+        least = dict(zip(self.spec.grid_axes, reach, strict=True))
 
         def fits(axis: str) -> bool:
             size, rest = divmod(sizes[axis], math.prod(mesh.shape[n] for n in self.names[axis]))
             return not rest and size >= max(1, least.get(axis, 0))
 
-        return Split(self.call, {axis: over for axis, over in self.names.items() if fits(axis)})
+        return Split(self.spec, {axis: over for axis, over in self.names.items() if fits(axis)})
 
-    def spec(self, axes: Axes) -> PartitionSpec:
+    def partition(self, axes: Axes) -> PartitionSpec:
         return PartitionSpec(*map(self.names.get, axes))
 
     def operand_specs(self, count: int) -> tuple[PartitionSpec, ...]:
-        return tuple(self.spec(self.call.operand_axes(i)) for i in range(count))
+        return tuple(self.partition(self.spec.operand_axes(i)) for i in range(count))
 
     def result_specs(self) -> tuple[PartitionSpec, ...]:
-        return tuple(map(self.spec, self.call.result_axes()))
+        return tuple(map(self.partition, self.spec.result_axes()))
 
     def run_block(self, mesh: Any, platform: str, *operands: Any) -> tuple[Any, ...]:
         """What one device runs."""
-        call, cell, xs = self.call, self.call.cell, list(operands)
-        over = [self.names.get(axis, ()) for axis in call.grid_axes]
+        spec, cell, xs = self.spec, self.spec.cell, list(operands)
+        over = [self.names.get(axis, ()) for axis in spec.grid_axes]
         padded = tuple(a for a in range(cell.ndim) if over[a] and cell.radius[a])
         halos = {a: Halo(cell.radius[a], cell.boundary, mesh, over[a]) for a in padded}
-        for i, a in itertools.product(call.fields, padded):
-            axis = call.operand_axes(i).index(call.grid_axes[a])
+        for i, a in itertools.product(spec.fields, padded):
+            axis = spec.operand_axes(i).index(spec.grid_axes[a])
             xs[i] = halos[a].extend(xs[i], axis)
-        results = _dispatch.run(call, platform, xs, padded)
-        for j, i in enumerate(call.sources):
+        results = _dispatch.run(spec, platform, xs, padded)
+        for j, i in enumerate(spec.sources):
             g = widen(results[j])
-            if i not in call.fields:
+            if i not in spec.fields:
                 g = lax.psum(g, sum(over, ()))
-            for a in reversed(padded) if i in call.fields else ():
-                g = halos[a].retract(g, len(call.mapped) + a)
+            for a in reversed(padded) if i in spec.fields else ():
+                g = halos[a].retract(g, len(spec.mapped) + a)
             results[j] = g.astype(results[j].dtype)
         return tuple(results)
 
 
-def _spec(x: Any) -> tuple[Any, ...]:
+def _mesh_axes(x: Any) -> tuple[Any, ...]:
     spec = tuple(getattr(x.sharding, "spec", ()))
     return spec + (None,) * (len(x.shape) - len(spec))
 
@@ -96,21 +98,21 @@ def mesh_of(avals: Sequence[Any]) -> Any:
     return meshes[0] if meshes else avals[0].sharding.mesh
 
 
-def result_shardings(call: Call, avals: Sequence[Any]) -> list[NamedSharding]:
+def result_shardings(spec: Pass, avals: Sequence[Any]) -> list[NamedSharding]:
     """Outputs are sharded as the fields are, and each gradient as the operand that it is for."""
     mesh = mesh_of(avals)
-    split = Split.of(call, avals)
+    split = Split.of(spec, avals)
     specs = split.result_specs()
-    if call.backward:
-        own = lambda i: _spec(avals[i])[sum(marks[i] for marks in call.mapped) :]
-        specs = [PartitionSpec(*split.spec(call.batch_axes), *own(i)) for i in call.sources]
-    return [NamedSharding(mesh, spec) for spec in specs]
+    if spec.backward:
+        own = lambda i: _mesh_axes(avals[i])[sum(marks[i] for marks in spec.mapped) :]
+        specs = [PartitionSpec(*split.partition(spec.batch_axes), *own(i)) for i in spec.sources]
+    return [NamedSharding(mesh, each) for each in specs]
 
 
-def run_explicit(call: Call, platform: str, *operands: Any) -> list[Any]:
+def run_explicit(spec: Pass, platform: str, *operands: Any) -> list[Any]:
     avals = [jax.typeof(x) for x in operands]
     mesh = mesh_of(avals)
-    split = Split.of(call, avals).feasible(avals, mesh)
+    split = Split.of(spec, avals).feasible(avals, mesh)
     specs = split.operand_specs(len(avals))
     blocks = jax.shard_map(
         functools.partial(split.run_block, mesh, platform),
@@ -120,36 +122,63 @@ def run_explicit(call: Call, platform: str, *operands: Any) -> list[Any]:
         axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
         check_vma=False,
     )
-    results = blocks(*jax.reshard(operands, tuple(NamedSharding(mesh, spec) for spec in specs)))
-    return jax.reshard(list(results), result_shardings(call, avals))
+    results = blocks(*jax.reshard(operands, tuple(NamedSharding(mesh, each) for each in specs)))
+    return jax.reshard(list(results), result_shardings(spec, avals))
 
 
-def run_auto(call: Call, platform: str, *operands: Any) -> list[Any]:
+def run_auto(spec: Pass, platform: str, *operands: Any) -> list[Any]:
     try:
-        _dispatch.choose_pallas(call, platform)
+        _dispatch.choose_pallas(spec, platform)
     except Unsupported as error:  # Say so now: inside the compiler, the message would be buried.
-        _dispatch.refuse_or_warn(call, error)
-        call = dataclasses.replace(call, backend="xla")
-    types = call.result_types(operands)
+        _dispatch.refuse_or_warn(spec, error)
+        spec = dataclasses.replace(spec, backend="xla")
+    types = spec.result_types(operands)
 
     def partition(mesh: Any, operands: Any, _: Any) -> tuple[Any, ...]:
-        split = Split.of(call, operands).feasible(operands, mesh)
-        place = lambda specs: tuple(NamedSharding(mesh, spec) for spec in specs)
+        split = Split.of(spec, operands).feasible(operands, mesh)
+        place = lambda specs: tuple(NamedSharding(mesh, each) for each in specs)
 
         # The caller's mesh is still in context, and its `Explicit` axes mean nothing in a block.
         def block(*xs: Any) -> tuple[Any, ...]:
             with jax.sharding.use_abstract_mesh(NO_MESH):
-                return split.run_block(mesh, platform, *xs)
+                return _without_source_lines(functools.partial(split.run_block, mesh, platform), xs)
 
         return mesh, block, place(split.result_specs()), place(split.operand_specs(len(operands)))
 
     fresh = (f"own{i}" for i in itertools.count())
     label = lambda axes, shape: ArrayMapping(*axes, *(next(fresh) for _ in shape[len(axes) :]))
     rule = SdyShardingRule(
-        tuple(label(call.operand_axes(i), x.shape) for i, x in enumerate(operands)),
-        tuple(label(axes, t[0]) for axes, t in zip(call.result_axes(), types, strict=True)),
+        tuple(label(spec.operand_axes(i), x.shape) for i, x in enumerate(operands)),
+        tuple(label(axes, t[0]) for axes, t in zip(spec.result_axes(), types, strict=True)),
     )
     # With several devices this function gives only the types: the blocks are what is compiled.
     whole: Any = custom_partitioning(lambda *_: tuple(jnp.empty(*t) for t in types))
     whole.def_partition(partition, sharding_rule=rule)
     return list(whole(*operands))
+
+
+def _without_source_lines(fun: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, ...]:
+    """`fun(*args)`, as equations that remember no line of Python.
+
+    XLA compiles a block as a module of its own, and copies its instructions into the program
+    without renumbering their stack frames. The frames can then form a cycle, on which the compiler
+    of JAX 0.10 spins for ever (in `StackFrames::IsPrefix`).
+    """
+    # A new thread's stack holds only frames of the standard library, which JAX leaves out.
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        nowhere = thread.submit(source_info_util.current).result()
+
+    def cleared(x: Any) -> Any:
+        if type(x) is tuple:
+            return tuple(map(cleared, x))
+        if not isinstance(x, core.Jaxpr | core.ClosedJaxpr):
+            return x
+        closed = compat.closed(x)
+        eqns = [
+            eqn.replace(source_info=nowhere, params={k: cleared(v) for k, v in eqn.params.items()})
+            for eqn in closed.jaxpr.eqns
+        ]
+        jaxpr = closed.jaxpr.replace(eqns=eqns)
+        return core.ClosedJaxpr(jaxpr, closed.consts) if closed is x else jaxpr
+
+    return tuple(evaluate(cleared(jax.make_jaxpr(fun)(*args)), args))

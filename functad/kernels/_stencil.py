@@ -1,7 +1,8 @@
-"""`fd.stencil`: check the call, trace the cell, and join its two kernels by `jax.custom_vjp`."""
+"""`fd.stencil`: check the call, trace the cell, and bind it as one equation."""
 
 import functools
 import inspect
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,15 +10,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
 
 from functad.core import abstract, argument_name, function_name
-from functad.kernels import _primitive
+from functad.kernels._bounds import check_indices
 from functad.kernels._cell import BOUNDARIES, Cell
-from functad.kernels._intern import intern
 from functad.kernels._meshless import trace_without_mesh
-from functad.tree import Treedef, describe, flatten, is_inexact, is_traced
+from functad.kernels._pass import Pass
+from functad.kernels._primitive import harmonize, stencil_p
+from functad.tree import Treedef, describe, flatten, is_traced
 
+MAX_WINDOW = 2**22  # Tracing a cell numbers every entry of its windows.
 BACKENDS = ("auto", "pallas", "xla")
 
 
@@ -37,7 +39,8 @@ def stencil(
     then any channels. A window has `2 * radius + 1` entries a grid axis, then the channels. Each
     leaf of the result gains the grid's axes in front.
 
-    Only the inputs are kept for the backward pass. Forward mode and second derivatives raise.
+    Only the inputs are kept for the backward pass. Derivatives of any order, in either mode, are
+    stencils again.
 
     Args:
         fun: The function of one cell. Leave it out to get a decorator.
@@ -66,7 +69,8 @@ def stencil(
         arrays = _check_fields(fun, fields, radii, boundary)
         _check_signature(fun, len(fields))
         cell, leaves, out = _trace_cell(fun, shared, arrays, radii, boundary)
-        return out.unflatten(apply(cell, backend, leaves, [_numbers(x) for x in arrays]))
+        operands = harmonize([*leaves, *map(_numbers, arrays)])
+        return out.unflatten(stencil_p.bind(*operands, spec=Pass(cell, backend)))
 
     return wrapped
 
@@ -93,6 +97,11 @@ def _radii(radius: Any, ndim: Any) -> tuple[int, ...]:
         raise ValueError(
             f"radius={tuple(radius)} has {len(radius)} entries, but a grid has 1, 2 or 3 axes. "
             "Give one radius a grid axis; use vmap for more."
+        )
+    if (size := math.prod(2 * operator.index(r) + 1 for r in radius)) > MAX_WINDOW:
+        raise ValueError(
+            f"radius={tuple(radius)} makes a window of {size:,} cells, and the limit is "
+            f"{MAX_WINDOW:,}. For so wide a linear filter use an FFT, or one stencil an axis."
         )
     return tuple(map(operator.index, radius))
 
@@ -189,48 +198,5 @@ def _trace_cell(
             "a ref), but cells run in no set order, and again going back. Return the value."
         )
     values = [*traced.closure, *leaves]
-    return Cell(intern(traced.jaxpr), len(values), radius, boundary), values, traced.out
-
-
-def apply(cell: Cell, backend: str, shared: Sequence[Any], fields: Sequence[Any]) -> list[Any]:
-    """The cell's result leaves on the whole grid of `fields`. Differentiable in reverse mode."""
-    try:
-        return _apply(cell, backend, *_primitive.harmonize([*shared, *fields]))
-    except TypeError as error:
-        if "forward-mode autodiff" not in str(error):
-            raise
-        raise TypeError(_primitive.REVERSE_ONLY) from None
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _apply(cell: Cell, backend: str, *inputs: Any) -> list[Any]:
-    return _primitive.stencil_p.bind(*inputs, cell=cell, backend=backend)
-
-
-def _apply_fwd(cell: Cell, backend: str, *primals: Any) -> tuple[list[Any], Any]:
-    inputs = [p.value for p in primals]
-    # Which gradients are wanted is kept in the shapes of empty arrays. The residuals' structure
-    # will not do: JAX keeps only the last one when it differentiates a jaxpr in several ways.
-    wanted = [np.zeros((0, int(p.perturbed and is_inexact(p.value))), bool) for p in primals]
-    return _apply(cell, backend, *inputs), (inputs, wanted)
-
-
-def _apply_bwd(cell: Cell, backend: str, residuals: Any, cotangents: list[Any]) -> tuple[Any, ...]:
-    inputs, marks = residuals
-    wanted = tuple(mark.shape[-1] == 1 for mark in marks)
-    given = tuple(not isinstance(ct, SymbolicZero) and is_inexact(ct) for ct in cotangents)
-    if not any(wanted) or not any(given):
-        return (None,) * len(inputs)
-    gradients = _primitive.stencil_vjp_p.bind(
-        *inputs,
-        *(ct for ct, keep in zip(cotangents, given, strict=True) if keep),
-        cell=cell,
-        backend=backend,
-        given=given,
-        wanted=wanted,
-    )
-    take = iter(gradients).__next__
-    return tuple(take() if want else None for want in wanted)
-
-
-_apply.defvjp(_apply_fwd, _apply_bwd, symbolic_zeros=True)
+    check_indices(traced.jaxpr, traced.closure, len(values))
+    return Cell(traced.jaxpr, len(values), radius, boundary), values, traced.out

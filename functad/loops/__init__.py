@@ -1,9 +1,7 @@
 """Long loops that are differentiated in little memory, and hard decisions."""
 
-from functad.loops._activity import moved
+from functad.loops import _derivative  # noqa: F401  Importing it gives `loop_p` its rules.
 from functad.loops._decide import decide
-from functad.loops._loop import loop
-from functad.loops._store import Keep
-from functad.loops._sweeps import find, run
+from functad.loops._loop import loop, scan
 
-__all__ = ["Keep", "decide", "find", "loop", "moved", "run"]
+__all__ = ["decide", "loop", "scan"]

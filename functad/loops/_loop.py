@@ -1,42 +1,27 @@
-"""`loop`: check the call, trace the body over structs, and hand flat leaves to the sweeps."""
+"""`loop` and `scan`: check the call, trace the body over structs, and bind one equation."""
 
-import functools
+import dataclasses
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
+from jax.extend import core
 from jax.tree_util import keystr
 
-from functad.core import Traced, trace
+from functad.core import Schedule, Traced, bind_loop, fill, only, report_if, trace
 from functad.loops._schedule import MAX_STEPS
-from functad.loops._store import Keep
-from functad.loops._sweeps import Loop, batch_max, run
-from functad.tree import (
-    DictNode,
-    Node,
-    RecordNode,
-    Selector,
-    Treedef,
-    describe,
-    flatten,
-    is_traced,
-    is_tracer,
-    select,
-)
+from functad.loops._state import Step, flatten_numbers, trace_step
+from functad.loops._tape import zeros
+from functad.tree import PyTree, Selector, Treedef, describe, flatten, is_traced, is_tracer, select
 
 S = TypeVar("S")
-_NEEDS_VALUE = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-)
 
 
 def loop(
-    body: Callable[[jax.Array, S], S],
+    body: Callable[[Array, S], S],
     init: S,
     steps: int,
     *,
@@ -47,7 +32,7 @@ def loop(
     """Run `state = body(i, state)` for `i` from 0 to `steps - 1`, and return the last state.
 
     For the gradient it keeps one state a step and recomputes the inside of each step. Bool leaves
-    take one bit an element. Forward mode is an error.
+    take one bit an element. Forward mode keeps nothing.
 
     Args:
         body: Returns a state of the same structure, shapes and dtypes. It may close over
@@ -64,37 +49,68 @@ def loop(
     >>> fd.grad(power)(2.0).item()
     5120.0
     """
-    steps = _count(steps, "steps", 0)
-    if checkpoints is not None:
-        checkpoints = _count(checkpoints, "checkpoints", 1)
-    leaves, treedef = _flatten(init)
-    treedef.check_static("state", hashable=False)
-    state, step = _trace_body(body, [jnp.asarray(x) for x in leaves], treedef)
-    stop = None if until is None else _trace_until(until, state, treedef)
-    keep = _keeping(step, state, treedef, bits)
-    if steps == 0:
-        return treedef.unflatten(state)
+    schedule = _schedule(_count(steps, "steps", 0), checkpoints)
+    return _run(lambda i, state, _: (body(i, state), None), init, None, schedule, bits, until)[0]
 
-    # The functions below outlive this trace, so they must not hold its tracers.
-    consts, split = step.closure + (stop.closure if stop else []), len(step.closure)
-    step, stop = Traced(step.jaxpr, [], step.out), stop and Traced(stop.jaxpr, [], stop.out)
-    spec = Loop(
-        body=lambda consts, i, state: step(*consts[:split], _index(i), *state),
-        until=stop and (lambda consts, state: stop(*consts[split:], *state)[0]),
-        steps=steps,
-        checkpoints=checkpoints if checkpoints and checkpoints < steps else None,
-        keep=keep,
-        dtypes=tuple(x.dtype for x in state),
-    )
-    last, strays = run(spec, consts, state)  # type: ignore
-    _check_bits(strays, ["state" + keystr(treedef.paths[n]) for n in spec.checked])
-    # A leaf that is handed on untouched should not seem to depend on the parameters.
-    return treedef.unflatten(
-        old if how is Keep.ONCE else new for how, old, new in zip(keep, state, last, strict=True)
-    )
+
+def scan(
+    body: Callable[[S, Any], tuple[S, Any]],
+    init: S,
+    xs: PyTree = None,
+    length: int | None = None,
+    *,
+    reverse: bool = False,
+    unroll: int | bool = 1,
+    checkpoints: int | None = None,
+    bits: Selector | None = None,
+) -> tuple[S, Any]:
+    """Run `state, y = body(state, x)` for each entry of `xs`, and return `state, ys`.
+
+    This is `lax.scan` over structs, with the memory options of `loop`. Gradients reach `init`,
+    `xs` and whatever the body closes over, from both results.
+
+    Args:
+        body: Returns a pair: the next state, and any struct or `None`.
+        init: The first state, any struct. Python numbers in it become arrays.
+        xs: A struct of arrays with one entry a step on their first axis. Its static leaves are
+            the same at every step.
+        length: The number of steps, if `xs` does not tell.
+        reverse: Go from the last entry to the first.
+        unroll: How many steps to compile as one, when there are no checkpoints.
+        checkpoints: As for `loop`.
+        bits: As for `loop`.
+
+    >>> total, partial = fd.scan(lambda c, x: (c + x, c), 0.0, jnp.arange(4.0), checkpoints=2)
+    >>> total.item(), partial.tolist()
+    (6.0, [0.0, 0.0, 1.0, 3.0])
+    """
+    if not isinstance(unroll, int) or unroll < 0:
+        raise ValueError(f"unroll is {describe(unroll)}. Pass a count of steps, or True for all.")
+    schedule = _schedule(_length(xs, length), checkpoints)
+
+    def step(_: Array, state: S, x: PyTree) -> tuple[S, PyTree]:
+        pair = body(state, x)
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise TypeError(
+                f"The body of scan returned {describe(pair)}. Return a pair (state, y), with None "
+                "for y if there is none."
+            )
+        return pair[0], pair[1]
+
+    return _run(step, init, xs, schedule._replace(reverse=bool(reverse), unroll=unroll), bits, None)
+
+
+def _schedule(steps: int, checkpoints: int | None) -> Schedule:
+    if checkpoints is None:
+        return Schedule(steps)
+    checkpoints = _count(checkpoints, "checkpoints", 1)
+    enough = isinstance(steps, int) and checkpoints >= steps
+    return Schedule(steps, None if enough else checkpoints)
 
 
 def _count(value: Any, name: str, least: int) -> int:
+    if jax.export.is_symbolic_dim(value) and least == 0:
+        return value
     if is_tracer(value):
         raise TypeError(
             f"{name} must be known while tracing, but is a traced {describe(value)}. Pass a Python "
@@ -111,93 +127,90 @@ def _count(value: Any, name: str, least: int) -> int:
     return operator.index(value)
 
 
-def _index(i: Any) -> jax.Array:
-    """The step number, always as JAX's default integer."""
-    return lax.convert_element_type(i, int)
-
-
-def _flatten(state: Any) -> tuple[list[Any], Treedef]:
-    return flatten(state, lambda x: type(x) in (int, bool), "state")
-
-
-def _trace_body(body: Callable[..., Any], state: list, treedef: Treedef) -> tuple[list, Traced]:
-    """Trace the body. As in `lax.scan`, a Python number takes the dtype that the body gives it."""
-
-    def step(i: Any, state: list) -> list:
-        try:
-            results = _align(body(i, treedef.unflatten(state)), treedef)
-        except _NEEDS_VALUE as error:
-            error.add_note(
-                "One trace of a loop's body serves all steps, so Python and NumPy cannot see i or "
-                "the state. Index with jnp.asarray(table)[i], and choose with jnp.where."
+def _length(xs: PyTree, length: int | None) -> int:
+    """The number of steps, on which `length` and all arrays of `xs` must agree."""
+    leaves, treedef = flatten(xs, name="xs")
+    treedef.check_static("xs", hashable=False)
+    found = {} if length is None else {_count(length, "length", 0): "length"}
+    for path, x in zip(treedef.paths, leaves, strict=True):
+        if not jnp.ndim(x):
+            raise ValueError(
+                f"xs{keystr(path)} is {describe(x)}, which has no first axis to scan over. Stack "
+                "one entry a step, or let the body close over a value that is the same for all."
             )
-            raise
-        return [_adopt(new, old.dtype) for new, old in zip(results, state, strict=True)]
-
-    while True:  # Each round settles at least one weak type for good.
-        traced = trace(step, jax.ShapeDtypeStruct((), jnp.result_type(int), weak_type=True), state)
-        results = traced.jaxpr.out_avals
-        promoted = [_adopt(old, new.dtype) for old, new in zip(state, results, strict=True)]
-        if all(map(operator.is_, promoted, state)):
-            break
-        state = promoted
-    for path, old, new in zip(treedef.paths, state, results, strict=True):
-        if (old.shape, old.dtype) != (new.shape, new.dtype):
-            what, fix = "dtype", f"Cast the result with .astype, or start from {new.dtype}."
-            if old.shape != new.shape:
-                what, fix = "shape", "Start from an array of the shape that the body returns."
-            raise TypeError(
-                f"The loop's body changes the {what} of state{keystr(path)}, from {describe(old)} "
-                f"to {describe(new)}. {fix}"
-            )
-    return state, traced
+        found.setdefault(jnp.shape(x)[0], f"xs{keystr(path)}")
+    if len(found) > 1:
+        counts = " and ".join(f"{name} gives {count}" for count, name in found.items())
+        fix = "For the elements of a Ragged, use seq.scan." if any(treedef.layout) else ""
+        raise ValueError(f"The number of steps is unclear: {counts}. {fix or 'Make them equal.'}")
+    if not found:
+        raise ValueError("xs holds no array to scan over. Pass one, or give length.")
+    return _count(next(iter(found)), "length", 0)
 
 
-def _adopt(x: Any, dtype: Any) -> Any:
-    """Give a weakly typed value this dtype, if promotion would."""
-    x = x if isinstance(x, jax.Array) else jnp.asarray(x)
-    if x.dtype == dtype or not jax.typeof(x).weak_type or not jnp.issubdtype(dtype, jnp.number):
-        return x
-    return x.astype(dtype) if jnp.result_type(x, dtype) == dtype else x
+def _run(
+    step: Step,
+    init: PyTree,
+    xs: PyTree,
+    schedule: Schedule,
+    bits: Selector | None,
+    until: Callable[[PyTree], Any] | None,
+) -> tuple[PyTree, PyTree]:
+    leaves, treedef = flatten_numbers(init, "state")
+    stacks, xs_def = flatten(xs)
+    stacks = [jnp.asarray(x) for x in stacks]
+    entry = xs_def.unflatten(_entry_type(x) for x in stacks)
+    first, body = trace_step(step, [jnp.asarray(x) for x in leaves], treedef, entry)
+    stop = None if until is None else _trace_until(until, first, treedef)
+    picked = _picked_as_bits(bits, first, treedef)
+    size = len(first)
+    if schedule.steps == 0:
+        empty = [zeros(core.unmapped_aval(0, 0, y)) for y in body.jaxpr.out_avals[size:]]  # type: ignore
+        return treedef.unflatten(first), body.out.unflatten([*first, *empty])[1]
+
+    # A leaf that the body hands on untouched stays out of the state, so the tape need not hold it.
+    jaxpr = body.jaxpr.jaxpr
+    inputs = jaxpr.invars[len(body.closure) + 1 :]
+    changes = [old is not new for old, new in zip(inputs[:size], jaxpr.outvars, strict=False)]
+    checked = [n for n, x in enumerate(first) if picked[n] and x.dtype != bool]
+
+    # The state gains one flag for each checked leaf: whether it has held anything but 0 and 1.
+    def strays(state: Sequence[Array]) -> list[Array]:
+        return [jnp.any((state[n] != 0) & (state[n] != 1)) for n in checked]
+
+    def flat_step(i: Array, state: list[Array], x: list[Array]) -> tuple[list, list]:
+        counter = lax.convert_element_type(i, int)
+        results = body(*body.closure, counter, *fill(state[:size], first), *x)
+        flags = map(jnp.logical_or, state[size:], strays(results))
+        return [*only(results[:size], changes), *flags], results[size:]
+
+    last, ys = bind_loop(
+        flat_step,
+        [*only(first, changes), *strays(first)],
+        stacks,
+        schedule,
+        until=stop and (lambda state: stop(*stop.closure, *fill(state[:size], first))[0]),
+        bits=picked + [False] * len(checked),
+    )
+    for n, flag in zip(checked, last[size:], strict=True):
+        report_if(flag, _StrayBit("state" + keystr(treedef.paths[n])))
+    state, ys = body.out.unflatten([*fill(last[:size], first), *ys])
+    return treedef.unflatten(state), ys
 
 
-def _align(result: Any, treedef: Treedef) -> list[Any]:
-    """The leaves of the body's result, in the state's order."""
-    leaves, found = _flatten(result)
-    if found == treedef:
-        return leaves
-    before, after = _outline(treedef), _outline(found)
-    for place in before | after:
-        old, new = (side.get(place, (None, "nothing")) for side in (before, after))
-        if old[0] != new[0]:
-            raise TypeError(
-                f"The loop's body changes the structure of the state: state{place[0]} goes in as "
-                f"{old[1]} and comes out as {new[1]}. Return the next state with the same "
-                "containers and static values, and hold anything that changes in an array."
-            )
-    return treedef.flatten_up_to(result, "state")
+def _entry_type(stack: Array) -> jax.ShapeDtypeStruct:
+    aval: Any = core.mapped_aval(stack.shape[0], 0, jax.typeof(stack))
+    return jax.ShapeDtypeStruct(
+        aval.shape,
+        aval.dtype,
+        weak_type=aval.weak_type,
+        sharding=None if aval.sharding.mesh.empty else aval.sharding,
+        manual_axis_type=aval.manual_axis_type,
+    )
 
 
-def _outline(treedef: Treedef) -> dict[tuple[str, int], tuple[Any, str]]:
-    """What is at each path, to compare and to print. The order of keys does not count."""
-    outline: dict[tuple[str, int], tuple[Any, str]] = {}
-    for path, position in treedef.positions():
-        if isinstance(position, str):
-            entry = "leaf", "an array"
-        elif isinstance(node := position[0], Node):
-            aux = None if isinstance(node, DictNode | RecordNode) else position[1]
-            entry = (node.cls, aux), f"a {node.cls.__name__} of {len(position[2])}"
-        else:
-            entry = position, describe(position[2])
-        depth = 0
-        while (keystr(path), depth) in outline:  # A wrapper shares its path with what it holds.
-            depth += 1
-        outline[keystr(path), depth] = entry
-    return outline
-
-
-def _trace_until(until: Callable[..., Any], state: list, treedef: Treedef) -> Traced:
-    def stop(state: list) -> jax.Array:
+def _trace_until(until: Callable[[PyTree], Any], state: list[Array], treedef: Treedef) -> Traced:
+    def stop(state: list[Array]) -> Array:
         done = until(treedef.unflatten(state))
         scalar = (type(done) is bool or is_traced(done)) and jnp.shape(done) == ()
         if not scalar or jnp.result_type(done) != jnp.bool_:
@@ -210,42 +223,28 @@ def _trace_until(until: Callable[..., Any], state: list, treedef: Treedef) -> Tr
     return trace(stop, state)
 
 
-def _keeping(step: Traced, state: list, treedef: Treedef, bits: Any) -> tuple[Keep, ...]:
-    picked = [False] * len(state)
-    if bits is not None:
-        picked = select(bits, state, treedef, "The bits selector")
-        picked = [
-            on and not layout and not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-            for on, layout, x in zip(picked, treedef.layout, state, strict=True)
-        ]
-        if not any(picked):
-            raise ValueError(
-                "The bits selector picks no array of the state. Pick the leaves that hold only 0 "
-                "and 1, as in bits=lambda state: state.labels."
-            )
-    jaxpr = step.jaxpr.jaxpr
-    same = map(operator.is_, jaxpr.invars[len(jaxpr.invars) - len(state) :], jaxpr.outvars)
-    return tuple(
-        Keep.BITS if on else Keep.ONCE if once else Keep.BITS if x.dtype == bool else Keep.WHOLE
-        for x, on, once in zip(state, picked, same, strict=True)
-    )
-
-
-def _check_bits(strays: Sequence[Any], names: Sequence[str]) -> None:
-    if not strays:
-        return
-    flags = batch_max(jnp.stack(strays))
-    if not is_tracer(flags):
-        return _refuse_strays(names, flags)
-    # Inside a cond, so that a sound run never waits for the host.
-    report = functools.partial(jax.debug.callback, functools.partial(_refuse_strays, names))
-    lax.cond(flags.any(), report, lambda _: None, flags)
-
-
-def _refuse_strays(names: Sequence[str], flags: Any) -> None:
-    if found := [name for name, flag in zip(names, flags.tolist(), strict=True) if flag]:
+def _picked_as_bits(bits: Selector | None, state: list[Array], treedef: Treedef) -> list[bool]:
+    if bits is None:
+        return [False] * len(state)
+    selected = select(bits, state, treedef, "The bits selector")
+    picked = [
+        on and not layout and not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+        for on, layout, x in zip(selected, treedef.layout, state, strict=True)
+    ]
+    if not any(picked):
         raise ValueError(
-            f"bits picks {' and '.join(found)}, which held a value other than 0 and 1, and one bit "
-            "cannot store that. Make it with fd.decide, in the first state too, or take it out of "
-            "bits."
+            "The bits selector picks no array of the state. Pick the leaves that hold only 0 "
+            "and 1, as in bits=lambda state: state.labels."
+        )
+    return picked
+
+
+@dataclasses.dataclass(frozen=True)
+class _StrayBit:
+    name: str
+
+    def __call__(self) -> None:
+        raise ValueError(
+            f"bits picks {self.name}, which held a value other than 0 and 1, and one bit cannot "
+            "store that. Make it with fd.decide, in the first state too, or take it out of bits."
         )

@@ -7,32 +7,46 @@ steps can be reversed (Griewank and Walther, "Algorithm 799: revolve", 2000). Fo
     b(s, r - 2) <= m <= b(s, r - 1)    and    b(s - 1, r - 1) <= length - m <= b(s - 1, r).
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 MAX_STEPS = 2**30
 
 
-def stride(length: Any, slots: Any) -> jax.Array:
+class _Search(NamedTuple):
+    """The search for the least `r` with `b(s, r) >= length`."""
+
+    r: jax.Array
+    before_last: jax.Array  # b(s, r - 2)
+    last: jax.Array  # b(s, r - 1)
+    now: jax.Array  # b(s, r)
+
+
+def stride(length: ArrayLike, slots: ArrayLike) -> jax.Array:
     """How far to advance before the next checkpoint, when `length` steps are to be reversed.
 
     `slots` counts the stored state that we start from. If it is the last, the answer is `length`.
     """
-    length, slots = jnp.int32(length), jnp.int32(slots)
+    length = jnp.int32(length)
+    slots = jnp.int32(slots)
 
-    def grow(carry: Any) -> Any:
-        r, _, last, now = carry
-        r += 1
+    def too_few(search: _Search) -> jax.Array:
+        return (search.now < length) & (slots > 1)
+
+    def one_more_repeat(search: _Search) -> _Search:
+        r = search.r + 1
+        now = search.now
         # now * (slots + r) // r, without overflow; past MAX_STEPS only "too many" matters.
         exact = now + now // r * slots + now % r * slots // r
         huge = jnp.float32(now) * jnp.float32(slots + r) > 1.5 * MAX_STEPS * jnp.float32(r)
-        return r, last, now, jnp.where(huge, jnp.int32(MAX_STEPS), exact)
+        return _Search(r, search.last, now, jnp.where(huge, jnp.int32(MAX_STEPS), exact))
 
     zero = jnp.zeros_like(length)
-    short = lambda carry: (carry[3] < length) & (slots > 1)
-    _, before, last, _ = lax.while_loop(short, grow, (zero, zero, zero, zero + 1))
+    found = lax.while_loop(too_few, one_more_repeat, _Search(zero, zero, zero, zero + 1))
     # The largest optimal m, since b(s - 1, r - 1) = b(s, r - 1) - b(s, r - 2).
-    return jnp.where((slots > 1) & (length > 1), jnp.minimum(last, length - last + before), length)
+    best = jnp.minimum(found.last, length - found.last + found.before_last)
+    return jnp.where((slots > 1) & (length > 1), best, length)

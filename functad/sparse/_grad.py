@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
+from functad.core import loop_p
 from functad.sparse._control import RULES
 from functad.sparse._gradient import sparse_value_and_grad
 from functad.sparse._loop import loop_rule
@@ -17,7 +18,7 @@ from functad.tree import Selector
 
 P = ParamSpec("P")
 
-_RULES = {**RULES, "custom_vjp_call": loop_rule}
+_RULES = {**RULES, loop_p.name: loop_rule}
 
 
 def value_and_grad(

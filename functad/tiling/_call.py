@@ -20,7 +20,7 @@ from functad.core import (
     function_name,
     trace,
 )
-from functad.kernels import Cell
+from functad.kernels import Pass as Cell
 from functad.tiling._locality import has_own_rule
 from functad.tiling._volumes import is_volume, volume_type
 from functad.tree import flatten, is_tracer, node_of

@@ -14,7 +14,7 @@ import jax
 from jax.extend import core
 
 from functad.core import abstract, compat, evaluate, is_custom, rebind, source_line
-from functad.kernels import mapped_stencil_p, stencil_p
+from functad.kernels import stencil_p
 from functad.tree import is_inexact
 
 
@@ -208,7 +208,7 @@ class Walker:
 def has_own_rule(eqn: core.JaxprEqn) -> bool:
     """Whether the derivative may be other than the function's. That of a stencil or loop is not."""
     return is_custom(eqn) and not any(
-        e.primitive in (stencil_p, mapped_stencil_p) or e.params.get("name") == "functad_loop"
+        e.primitive in (stencil_p,) or e.params.get("name") == "functad_loop"
         for e in eqn.params["call_jaxpr"].eqns
     )
 
@@ -274,7 +274,6 @@ def _scatter(eqn: core.JaxprEqn, dims: Dims, out: int) -> Reach | None:
 
 _RULES: dict[str, Callable[[core.JaxprEqn, Dims, int], Reach | None]] = {
     stencil_p.name: _stencil,
-    mapped_stencil_p.name: _stencil,
     "conv_general_dilated": _conv,
     "dynamic_update_slice": lambda eqn, dims, out: None if dims[1] is None else Reach(),
     "reshape": _reshape,

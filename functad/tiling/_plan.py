@@ -9,8 +9,7 @@ from typing import Any
 
 import jax
 
-from functad.core import abstract
-from functad.loops import moved
+from functad.core import abstract, jvp_jaxpr
 from functad.tiling._call import Call
 from functad.tiling._layout import Axis, cheapest, tile_count, window_of
 from functad.tiling._probe import probe
@@ -62,7 +61,7 @@ def _plan(call: Call, options: Options, inputs: Sequence[Any], wanted: tuple[boo
     results = call.whole.jaxpr.out_avals
     moving = (False,) * len(results)
     if any(wanted):
-        moving = moved(call.whole, shared + call.types, wanted)
+        moving = jvp_jaxpr(call.whole.jaxpr, wanted).moved
 
     @functools.cache
     def build(axes: tuple[Axis, ...]) -> Plan:

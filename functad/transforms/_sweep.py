@@ -83,11 +83,11 @@ def _chunk(
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _chunks(program: Program, count: int, width: int, axis: int, inputs: list[Any]) -> list[Any]:
     def step(results: list[Any], start: Any) -> tuple[list[Any], None]:
-        pairs = zip(results, _chunk(program.jaxpr, inputs, start, width, axis), strict=True)
+        pairs = zip(results, _chunk(program.source, inputs, start, width, axis), strict=True)
         return [lax.dynamic_update_slice_in_dim(x, new, start, axis) for x, new in pairs], None
 
     starts = jnp.minimum(jnp.arange(0, count, width, dtype=jnp.int32), count - width)
-    return lax.scan(step, _empty(program.jaxpr, count, axis), starts)[0]
+    return lax.scan(step, _empty(program.source, count, axis), starts)[0]
 
 
 def _empty(jaxpr: core.ClosedJaxpr, count: int, axis: int) -> list[jax.Array]:

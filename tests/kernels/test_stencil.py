@@ -122,9 +122,9 @@ def test_only_inputs_are_kept_and_only_wanted_gradients_computed():
     assert sum(np.size(r) for r in jax.tree.leaves(pullback)) == 1 + 8 + 8
     jaxpr = jax.make_jaxpr(jax.grad(lambda a: f(1.0, a, x)[0].sum()))(x)
     forward, backward = (e for e in equations(jaxpr) if e.primitive in (stencil_p, stencil_vjp_p))
-    assert forward.params["cell"].radius == (1,)
-    assert backward.params["wanted"] == (False, True, False)
-    assert backward.params["given"] == (True, False)
+    assert forward.params["spec"].cell.radius == (1,)
+    assert backward.params["spec"].wanted == (False, True, False)
+    assert backward.params["spec"].given == (True, False)
 
 
 def test_one_jaxpr_differentiated_in_several_ways():
@@ -171,17 +171,6 @@ def test_jacobians_and_gradients_for_each_example():
         return jax.jit(lambda p, x: (fd.jacrev(f, (0, 1))(p, x[0]), each(p, x)))(0.5, normal(3, 5))
 
     assert_close(both(fd.stencil(smooth, radius=(1,))), both(plain(smooth, (1,))))
-
-
-def test_forward_mode_and_second_derivatives_raise():
-    f = lambda p: fd.stencil(smooth, radius=(1,))(p, np.ones(3)).sum()
-    for forward in (lambda p: jax.jvp(f, (p,), (p,)), jax.jacfwd(f)):
-        with pytest.raises(TypeError, match=r"stencil.*forward mode.*Use grad"):
-            forward(1.0)
-    with pytest.raises(NotImplementedError, match=r"Forward mode cannot.*Use grad"):
-        fd.jacfwd(f)(1.0)
-    with pytest.raises(NotImplementedError, match="second derivatives"):
-        jax.grad(jax.grad(f))(1.0)
 
 
 def test_an_empty_grid():

@@ -13,7 +13,6 @@ from jax import lax
 import functad as fd
 from functad.core import equations, evaluate
 from functad.loops._schedule import MAX_STEPS, stride
-from functad.loops._sweeps import find
 
 MODES = pytest.mark.parametrize("checkpoints", [None, 2])
 
@@ -278,19 +277,6 @@ def test_second_derivatives_are_right(checkpoints):
     unrolled = lambda body, s, n, **_: functools.reduce(lambda s, i: body(i, s), range(n), s)
     f = lambda loop: jax.hessian(lambda w: mixed(loop, w, X, 4, checkpoints=checkpoints))(W)
     close(*jax.jit(lambda: (f(fd.loop), f(unrolled)))(), 1e-4)
-
-
-def test_second_derivatives_of_bits_and_forward_mode_are_refused():
-    with pytest.raises(NotImplementedError, match="Leave out bits"):
-        jax.jit(jax.hessian(lambda w: mixed(fd.loop, w, X, 5, bits=LABEL)))(W)
-    with pytest.raises(TypeError, match="forward-mode"):
-        jax.jvp(lambda a: fd.loop(lambda i, x: a * x, 1.0, 3), (1.0,), (1.0,))
-
-
-def test_other_passes_can_find_a_loop():
-    f = lambda a: fd.loop(lambda i, x: a * x, a, 7)
-    assert [loop.steps for loop in map(find, jax.make_jaxpr(f)(1.0).eqns) if loop] == [7]
-    assert not any(map(find, jax.make_jaxpr(jax.vmap(f))(X).eqns))
 
 
 @pytest.mark.parametrize(

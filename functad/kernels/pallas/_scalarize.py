@@ -14,7 +14,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from functad.core import abstract, compat, evaluate
+from functad.core import Composite, abstract, compat, evaluate, expansion, only, pull_back
 from functad.kernels._cell import Cell, Unsupported
 from functad.kernels.pallas import _elementwise, _indexing
 from functad.kernels.pallas._elementwise import add, equal, is_nan, less, maximum, minimum, multiply
@@ -36,15 +36,12 @@ def gradients(cell: Cell, given: Sequence[bool], wanted: Sequence[bool]) -> dict
     """One cell's share of each wanted gradient, from the cotangents of the `given` outputs."""
     outs = [i for i, flag in enumerate(given) if flag]
 
-    def pullback(inputs: list[Any], cotangents: list[Any]) -> dict[int, Any]:
-        def fun(chosen: dict[int, Any]) -> list[Any]:
-            results = evaluate(cell.jaxpr, [chosen.get(i, x) for i, x in enumerate(inputs)])
-            return [jnp.asarray(results[i], cell.out_avals[i].dtype) for i in outs]
+    def typed(inputs: list[Any]) -> list[Any]:
+        pairs = zip(evaluate(cell.jaxpr, inputs), cell.out_avals, strict=True)
+        return [jnp.asarray(x, aval.dtype) for x, aval in pairs]
 
-        return jax.vjp(fun, {i: x for i, x in enumerate(inputs) if wanted[i]})[1](cotangents)[0]
-
-    jaxpr = jax.make_jaxpr(pullback)(
-        [abstract(a) for a in cell.jaxpr.in_avals], [abstract(cell.out_avals[i]) for i in outs]
+    jaxpr = jax.make_jaxpr(lambda inputs, cts: pull_back(typed, inputs, wanted, cts))(
+        [abstract(a) for a in cell.jaxpr.in_avals], only([*map(abstract, cell.out_avals)], given)
     )
     graph = Graph(strong_zeros=True)
     cotangents = [_leaves(graph, "cotangent", i, cell.out_avals[i], ()) for i in outs]
@@ -88,6 +85,8 @@ def _run(graph: Graph, jaxpr: Any, args: Sequence[np.ndarray]) -> list[np.ndarra
 
     def rule(eqn: Any, inputs: list[Any]) -> list[np.ndarray]:
         name = eqn.primitive.name
+        if isinstance(eqn.primitive, Composite):
+            return _run(graph, expansion(eqn), inputs)
         if name not in _RULES:
             raise lacking(f"the operation `{name}`", eqn)
         for var in eqn.outvars:

@@ -4,14 +4,27 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from jax.extend import core
+
+from functad.core import ByValue, Carrier, Flags
 from functad.kernels._cell import Cell
 
 Axes = tuple[str, ...]
 
 
-@dataclasses.dataclass(frozen=True)
-class Call:
-    """The parameters of a stencil primitive.
+@dataclasses.dataclass(frozen=True, eq=False)
+class Origin(Carrier):
+    """For a pass that computes tangents: the pass whose derivative it is."""
+
+    spec: "Pass"
+    primals: tuple[int, ...]  # For each operand of that pass, its place among ours,
+    tangents: tuple[int | None, ...]  # and the place of its tangent.
+    moved: Flags  # Which results of that pass have a tangent: one of our results.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pass(ByValue):
+    """The parameter of a stencil's primitives: one pass over the grid, forward or backward.
 
     Operands are the shared leaves, the fields and, going back, the cotangents of the outputs marked
     in `given`. Results are the cell's outputs or, going back, the gradients marked in `wanted`.
@@ -21,9 +34,19 @@ class Call:
 
     cell: Cell
     backend: str
-    given: tuple[bool, ...] | None = None
-    wanted: tuple[bool, ...] = ()
-    mapped: tuple[tuple[bool, ...], ...] = ()
+    given: Flags | None = None
+    wanted: Flags = ()
+    mapped: tuple[Flags, ...] = ()
+    pullback: core.ClosedJaxpr | None = None  # What custom rules compute, to tell two cells apart.
+    origin: Origin | None = None
+
+    def under_vmap(self, batched: Flags) -> "Pass":
+        """The pass with one more batch axis, outermost, which these operands have."""
+        origin = self.origin
+        if origin is not None:
+            marks = tuple(batched[i] for i in origin.primals)
+            origin = dataclasses.replace(origin, spec=origin.spec.under_vmap(marks))
+        return dataclasses.replace(self, mapped=(batched, *self.mapped), origin=origin)
 
     @property
     def backward(self) -> bool:
