@@ -72,7 +72,9 @@ SIGNATURES = {
     "seq.take": "(xs, i)",
     "static_field": "(**kwargs)",
     "stencil": "(fun=None, /, *, radius, ndim=None, boundary='zero', backend='auto')",
-    "tiled": "(f, *, halo=None, tile=None, memory=None, reduce=None, out=None, progress=False)",
+    "tiled": (
+        "(f, *, halo=None, tile=None, memory=None, reduce=None, out=None, progress=False, align=None)"
+    ),
     "torch_to_jax": "(fn, *, out_shape=None)",
     "train_step": (
         "(loss, tx, *, has_aux=False, wrt=None, frozen=None, sparse=False, donate=None, jit=True)"

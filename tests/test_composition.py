@@ -5,9 +5,6 @@ transform turns such a function into another one of the same signature, so any t
 """
 
 import functools
-import itertools
-import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -139,7 +136,9 @@ def lists(w, x, packed):
 
 
 def plain_lists(w, x):
-    sums = [jnp.sin(w[0] * x[np.array(i)] + x[np.array(i)].mean()).sum() if i else 0.0 for i in LISTS]
+    sums = [
+        jnp.sin(w[0] * x[np.array(i)] + x[np.array(i)].mean()).sum() if i else 0.0 for i in LISTS
+    ]
     return jnp.stack(sums)
 
 

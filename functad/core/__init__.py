@@ -31,6 +31,7 @@ from functad.core._jaxpr import (
     derivative,
     equations,
     evaluate,
+    located,
     rebind,
     source_line,
     trace,
@@ -40,7 +41,7 @@ from functad.core._jaxpr import (
 from functad.core._linearity import has_linear_rule
 from functad.core._loop import Loop, Schedule, bind_loop, loop_p
 from functad.core._names import argument_name, call_naming, function_name, resolve_argnums, warn
-from functad.core._primitives import ELEMENTWISE
+from functad.core._primitives import ELEMENTWISE, draws_by_batch
 from functad.core._program import ByValue, Program, is_custom, lift_literals, snapshot
 from functad.core._repeat import mark_repeated
 from functad.core._wide_sums import broadcast_wide, has_narrow, is_narrow, with_wide_sums
@@ -74,6 +75,7 @@ __all__ = [
     "custom_vjp_names",
     "derivative",
     "descend",
+    "draws_by_batch",
     "equations",
     "evaluate",
     "expansion",
@@ -88,6 +90,7 @@ __all__ = [
     "jvp_jaxpr",
     "jvp_through",
     "lift_literals",
+    "located",
     "loop_p",
     "mark_repeated",
     "nonzero",

@@ -75,6 +75,11 @@ def source_line(eqn: core.JaxprEqn) -> str:
     return source_info_util.summarize(eqn.source_info)
 
 
+def located(eqn: core.JaxprEqn, caller: core.JaxprEqn) -> core.JaxprEqn:
+    """`eqn`, at its caller's line if it has none, as inside the functions of `jax.numpy`."""
+    return eqn if source_line(eqn) else eqn.replace(source_info=caller.source_info)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Traced:
     """A function of structs as a pure function of leaves: `traced(*closure, *argument leaves)`."""

@@ -3,6 +3,10 @@
 The keys are primitives' names, since not every release of JAX has or exports each primitive.
 """
 
+from jax.extend import core
+
+from functad.core._jaxpr import uses, within
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -19,3 +23,9 @@ ELEMENTWISE = _names("""
     stop_gradient sub tan tanh tanpi xor zeta
 """)
 """Each entry of the result comes from the same entry of the operands, which broadcast together."""
+
+
+def draws_by_batch(eqn: core.JaxprEqn) -> bool:
+    """Whether it uses "rbg" keys. Under `vmap` they draw all lanes' numbers from the first key."""
+    dtypes = (str(getattr(v.aval, "dtype", "")) for e in within(eqn) for v in e.invars)
+    return uses(eqn, "rng_bit_generator") or any(name.endswith("rbg>") for name in dtypes)

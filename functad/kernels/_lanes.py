@@ -14,7 +14,17 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from functad.core import cast, evaluate, fill, only, rebind, uses, wide, widen, within
+from functad.core import (
+    cast,
+    draws_by_batch,
+    evaluate,
+    fill,
+    only,
+    rebind,
+    uses,
+    wide,
+    widen,
+)
 from functad.kernels._taps import Plan, has_vjp_rule
 from functad.tree import is_inexact
 
@@ -51,12 +61,6 @@ def sums_lanes(plan: Plan) -> bool:
 def needs_real_windows(plan: Plan) -> bool:
     """Whether the cell might loop for ever, or raise, on a window that is not in the grid."""
     return any(uses(eqn, "while", "pure_callback") for eqn, _ in plan.varying())
-
-
-def draws_by_batch(eqn: core.JaxprEqn) -> bool:
-    """Whether it uses "rbg" keys. Under `vmap` they draw all lanes' numbers from the first key."""
-    dtypes = (str(getattr(v.aval, "dtype", "")) for e in within(eqn) for v in e.invars)
-    return uses(eqn, "rng_bit_generator") or any(name.endswith("rbg>") for name in dtypes)
 
 
 def _one_by_one(fun: Callable[..., Any], operands: list[Any], mapped: list[bool]) -> list[Any]:

@@ -1,157 +1,164 @@
-"""Settle the halo and the tiles for a call, and keep the compiled programs for later calls."""
+"""Settle the tiles for a call, and keep the compiled programs for later calls."""
 
 import collections
-import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+from jax.extend import core
 
-from functad.core import abstract, jvp_jaxpr
-from functad.tiling._call import Call
-from functad.tiling._layout import Axis, cheapest, tile_count, window_of
-from functad.tiling._probe import probe
-from functad.tiling._program import footprint, tile_program, wide
-from functad.tiling._survey import Survey, check_same_program, survey
+from functad.core import (
+    Flags,
+    Program,
+    equations,
+    evaluate,
+    is_custom,
+)
+from functad.tiling._invocation import Invocation
+from functad.tiling._layout import Axis, cheapest, patch_shape, tile_count
+from functad.tiling._options import Options
+from functad.tiling._probe import agrees_with_whole
+from functad.tiling._stream import Plan
+from functad.tiling._survey import Choice, Survey
+from functad.tiling._sweeps import Kind, Sweep
 
 DEFAULT_MEMORY = 500_000_000
+_KEPT = 16
+
+_PLANS: collections.OrderedDict[Hashable, Plan] = collections.OrderedDict()
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
-    halo: int | tuple[int, ...] | None
-    tile: tuple[int, ...] | None
-    memory: int | None
-    reduce: str | None
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    axes: tuple[Axis, ...]
-    program: Any  # See `tile_program`.
-    moved: tuple[bool, ...]  # Which results have a derivative.
-
-
-_PLANS: collections.OrderedDict[Hashable, tuple[Plan, Any]] = collections.OrderedDict()
-
-
-def plan(call: Call, options: Options, inputs: Sequence[Any], wanted: tuple[bool, ...]) -> Plan:
-    """The plan for a call on these concrete `inputs`, of which the `wanted` are differentiated."""
-    precision = jax.config.jax_default_matmul_precision  # type: ignore
-    key = _identity(call.f), options, wanted, call.key(wanted), precision
+def plan(
+    call: Invocation, options: Options, sweep: Sweep, moving: Flags, inputs: Sequence[Any]
+) -> Plan:
+    """The tiles for `sweep`, and for any other of its order in the `moving` inputs of the call."""
+    config = jax.config.jax_default_matmul_precision, jax.enable_x64.value  # type: ignore
+    key = options, sweep, moving, config, _identity(call.jaxpr, sweep)
     if key not in _PLANS:
-        _PLANS[key] = _plan(call, options, inputs, wanted), call.f  # Keeps its id in use.
-        if len(_PLANS) > 16:
+        survey = Survey(call, options, moving, sweep.order)
+        survey.run()
+        _PLANS[key] = _choose(survey, sweep, inputs)
+        if len(_PLANS) > _KEPT:
             _PLANS.popitem(last=False)
     _PLANS.move_to_end(key)
-    return _PLANS[key][0]
+    return _PLANS[key]
 
 
-def _identity(f: Any) -> Hashable:
-    """A bound method is a new object each time that it is looked up."""
-    return id(getattr(f, "__func__", f)), id(getattr(f, "__self__", None))
+def _identity(jaxpr: core.ClosedJaxpr, sweep: Sweep) -> Program:
+    """A custom rule may close over a number that has changed, which only its derivative shows."""
+    if not sweep.order or not any(map(is_custom, equations(jaxpr))):
+        return Program(jaxpr, rules=False)
+    derivative = sweep.on_tile(functools.partial(evaluate, jaxpr), ())  # type: ignore
+    types = [port.type for port in sweep.inputs]
+    return Program([jaxpr, jax.make_jaxpr(derivative)(types)], rules=False)
 
 
-def _plan(call: Call, options: Options, inputs: Sequence[Any], wanted: tuple[bool, ...]) -> Plan:
-    found = survey(call, options.tile, options.halo)
-    axes = _axes(call, found, options)
-    shared, rank = [abstract(x) for x in inputs[: len(call.shared)]], len(axes)
-    results = call.whole.jaxpr.out_avals
-    moving = (False,) * len(results)
-    if any(wanted):
-        moving = jvp_jaxpr(call.whole.jaxpr, wanted).moved
-
-    @functools.cache
-    def build(axes: tuple[Axis, ...]) -> Plan:
-        fun = call.on(window_of(axes))
-        if not found.opaque:
-            check_same_program(call, fun)
-        return Plan(axes, tile_program(fun, wanted, reduce=bool(options.reduce)), moving)
-
-    def measure(plan: Plan, kept: bool = False) -> int:
-        window = window_of(plan.axes)
-        if options.reduce:
-            seed = lambda x: jax.ShapeDtypeStruct((), wide(x.dtype))
-        else:
-            seed = lambda x: jax.ShapeDtypeStruct(window + x.shape[rank:], x.dtype)
-        seeds = [seed(x) if on else None for x, on in zip(results, moving, strict=True)]
-        given = seeds if any(moving) else None
-        return footprint(plan.program, shared, call.types_on(window), rank, given, kept=kept)
-
-    if options.tile is None:
-        streamed = sum(x.size * x.dtype.itemsize for x in (*call.types, *results))
-        guess = 5 * streamed / math.prod(found.grid) + (64 if any(moving) else 16)
-        fit = functools.partial(_fit, call, axes, options.memory or DEFAULT_MEMORY, guess, build)
-        try:
-            best = fit(functools.partial(measure, kept=True))
-        except _TooLittle:  # What the allocator keeps is no reason to refuse a call.
-            best = fit(measure)
-    else:
-        best = build(axes)
-        if options.memory and (needed := measure(best)) > options.memory:
-            raise _too_little(call, options.memory, needed, axes, "Give a smaller tile, or none")
-    if not found.opaque or tile_count(best.axes) == 1:
+def _choose(survey: Survey, sweep: Sweep, inputs: Sequence[Any]) -> Plan:
+    """Where a callback leaves open whether an axis is periodic, a test volume decides."""
+    best = _sized(survey, [choices[0] for choices in survey.choices], sweep)
+    cut = [
+        choices if axis.count > 1 else choices[:1]
+        for choices, axis in zip(survey.choices, best.axes, strict=True)
+    ]
+    callbacks = [
+        choices[0].callback for choices, axis in zip(cut, best.axes, strict=True) if axis.count > 1
+    ]
+    if not any(callbacks):
         return best
-    kinds = [sorted(reach.periodic) or [False, True] for reach in found.reaches]
-    if axes := probe(call, inputs, best.axes, kinds, wanted, moving):
-        return dataclasses.replace(best, axes=axes)
+    for n, choices in enumerate(itertools.product(*cut)):
+        if agrees_with_whole(survey, choices, best.axes, inputs):
+            return _sized(survey, choices, sweep) if n else best
     raise ValueError(
-        f"With halo={options.halo}, tiles of {call.name} disagree with an uncut test volume. "
-        f"Either the halo is too small for {found.opaque} and what follows it: give a larger one. "
-        "Or the function is not local: it reduces over the grid, uses a cell's position or the "
-        "grid's size, has strides, or mixes periodic and other boundaries on one axis."
+        f"With halo={survey.options.halo}, tiles of {survey.call.name} disagree with an uncut test "
+        f"volume. Either the halo is too small for {next(filter(None, callbacks))} and what "
+        "follows it: give a larger one. Or it has strides: give their product as align=. Or it is "
+        "not local: it reduces over the grid, or uses a cell's position or the grid's size."
     )
 
 
-def _axes(call: Call, found: Survey, options: Options) -> tuple[Axis, ...]:
-    needed, halo = tuple(reach.cells for reach in found.reaches), options.halo
-    if halo is None and found.opaque:
-        raise ValueError(
-            f"The halo of {call.name} cannot be worked out, because of {found.opaque}. Pass halo=, "
-            "the farthest that a result's cell looks along each axis (0 for cell-by-cell work)."
+def _sized(survey: Survey, choices: Sequence[Choice], sweep: Sweep) -> Plan:
+    """The plan with the user's tile, or else with the best one that the memory allows."""
+    axes = tuple(choice.axis for choice in choices)
+
+    @functools.cache
+    def build(axes: tuple[Axis, ...]) -> Plan:
+        chosen = [choice._replace(axis=axis) for choice, axis in zip(choices, axes, strict=True)]
+        return Plan(axes, survey.program(chosen), survey.failures)
+
+    memory = survey.options.memory
+    if survey.options.tile:
+        if memory and (needed := _footprint(build(axes), sweep, kept=False)) > memory:
+            raise _too_little(survey, memory, needed, axes, "Give a smaller tile, or none")
+        return build(axes)
+    memory = memory or DEFAULT_MEMORY
+    streamed = _bytes(
+        [port.type for port in (*sweep.inputs, *sweep.results) if port.kind is not Kind.SHARED]
+    )
+    guess = 5 * streamed / math.prod(axis.size for axis in axes) + 16 * 4**sweep.order
+    # What the allocator keeps is allowed for, but is no reason to refuse a call.
+    for kept in (True, False):
+        found, needed = _fit(
+            axes, memory, guess, lambda axes, kept=kept: _footprint(build(axes), sweep, kept=kept)
         )
-    halos = needed if halo is None else halo if isinstance(halo, tuple) else (halo,) * len(needed)
-    if any(have < need for have, need in zip(halos, needed, strict=True)):
-        raise ValueError(
-            f"halo={halo} is too small: {call.name} looks {needed} cells away (the radii of its "
-            "stencils, added up over all steps). Give at least that, or leave halo out."
-        )
-
-    def axis(size: int, halo: int, reach: Any, core: int) -> Axis:
-        periodic = True in reach.periodic
-        free = options.tile is None and not periodic and not found.opaque
-        return Axis(size, halo, periodic, core, lead=halo if free else 0)
-
-    return tuple(map(axis, found.grid, halos, found.reaches, options.tile or found.grid))
+        if needed <= memory:
+            return build(found)
+    fix = "Give more memory, or shorten the halo with fewer steps"
+    raise survey.refusal or _too_little(survey, memory, needed, found, fix)
 
 
-def _fit(call: Call, axes: Any, memory: int, per_cell: float, build: Any, measure: Any) -> Plan:
-    """Compile for a guess, ask the compiler what it takes, and correct the guess."""
-    cells, best, tried = memory / per_cell, None, set()
+def _fit(
+    axes: tuple[Axis, ...], memory: int, per_cell: float, measure: Callable[[tuple[Axis, ...]], int]
+) -> tuple[tuple[Axis, ...], int]:
+    """Compile for a guess, ask the compiler what it takes, and correct the guess.
+
+    Returns the best tiles that fit and their bytes, or else the smallest.
+    """
+    cells = memory / per_cell
+    tried: dict[tuple[Axis, ...], int] = {}
     while (axes := cheapest(axes, cells)) not in tried:
-        tried.add(axes)
-        needed = measure(plan := build(axes))
-        if needed <= memory and (best is None or tile_count(axes) < tile_count(best.axes)):
-            best = plan
-        if best and (len(tried) > 2 or 0.6 * memory < needed <= memory):
+        needed = tried[axes] = measure(axes)
+        if min(tried.values()) <= memory and (len(tried) > 2 or 0.6 * memory < needed <= memory):
             break
         # Some of the memory does not shrink with the tile, so each miss aims lower.
-        cells = math.prod(window_of(axes)) * memory / needed * 0.95 ** len(tried) ** 2
-    if best is None:
-        fix = "Give more memory, or shorten the halo with fewer steps"
-        raise _too_little(call, memory, needed, axes, fix)  # type: ignore
-    return best
+        cells = math.prod(patch_shape(axes)) * memory / needed * 0.95 ** len(tried) ** 2
+    fitting = [axes for axes, needed in tried.items() if needed <= memory]
+    best = min(fitting, key=tile_count) if fitting else min(tried, key=tried.__getitem__)
+    return best, tried[best]
 
 
-class _TooLittle(ValueError):
-    pass
+def _bytes(types: Sequence[jax.ShapeDtypeStruct]) -> int:
+    return sum(x.size * x.dtype.itemsize for x in types)
 
 
-def _too_little(call: Call, memory: int, needed: int, axes: Any, fix: str) -> ValueError:
-    return _TooLittle(
-        f"memory={memory:,} bytes is too small for one tile of {call.name}: with its halo of "
-        f"{tuple(a.halo for a in axes)} a tile has shape {window_of(axes)}, and takes {needed:,} "
-        f"bytes. {fix}."
+def _footprint(plan: Plan, sweep: Sweep, *, kept: bool) -> int:
+    """The most bytes in use while tiles are streamed through a program, on host and device.
+
+    With `kept`, that includes freed workspaces which the allocator is likely to hold on to.
+    """
+    types = plan.types(sweep)
+    stats = plan.memory_analysis(sweep)
+    shared = _bytes(
+        [x for x, port in zip(types, sweep.inputs, strict=True) if port.kind is Kind.SHARED]
+    )
+    # A tile's inputs and their copy on the device, the next ones, and those as the file has them
+    # (perhaps twice as wide). Then its results, and the last tile's with their copy on the host.
+    streams = 5 * (_bytes(types) - shared) + 3 * stats.output_size_in_bytes
+    # Half as much again for the holes that freed buffers leave in the heap.
+    workspace = stats.temp_size_in_bytes * 3 // 2
+    if kept and jax.default_backend() == "cpu":
+        # glibc holds on to freed blocks of up to 32 MiB. Allow for three in all.
+        workspace += min(stats.temp_size_in_bytes, 32 << 20) * 3 // 2
+    return workspace + shared + streams
+
+
+def _too_little(
+    survey: Survey, memory: int, needed: int, axes: Sequence[Axis], fix: str
+) -> ValueError:
+    return ValueError(
+        f"memory={memory:,} bytes is too small for one tile of {survey.call.name}: with its halo "
+        f"of {tuple(a.halo for a in axes)} a tile has shape {patch_shape(axes)}, and takes "
+        f"{needed:,} bytes. {fix}. If it holds an array of the grid's size, pass that as a volume."
     )

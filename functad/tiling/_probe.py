@@ -1,79 +1,93 @@
-"""Test a halo that cannot be worked out: on made-up data, tiles must agree with an uncut volume.
+"""A spot check of what the user says of a callback: tiles must agree with a small uncut volume.
 
-The test volume is a little larger than one window. Parameters are tried as given and also shaken,
-since weights of zero would hide how far the function looks. The same test finds out whether the
-function treats an axis as periodic.
+Agreement is no proof, and nothing else is accepted on it. But it catches most halos that are too
+small, and it tells whether the callback treats an axis as periodic. Parameters are tried as given
+and also shaken, since weights of zero would hide how far the function looks.
 """
 
 import dataclasses
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from functad.core import jvp_jaxpr
 from functad.tiling import _volumes
-from functad.tiling._call import Call
-from functad.tiling._layout import Axis, Tile, tile_at, window_of
-from functad.tiling._program import bounds, tile_program
+from functad.tiling._invocation import Invocation
+from functad.tiling._layout import Axis, Tile, round_up
+from functad.tiling._stream import Plan
+from functad.tiling._survey import Choice, Survey
+from functad.tiling._sweeps import Sweep, Vjp, values_of
+from functad.tree import is_tracer
 
 
-def probe(
-    call: Call,
-    inputs: Sequence[Any],
-    axes: Sequence[Axis],
-    kinds: Sequence[Sequence[bool]],
-    wanted: Sequence[bool],
-    moved: Sequence[bool],
-) -> tuple[Axis, ...] | None:
-    """`axes` with the first choice of `periodic` from `kinds` that passes, if any does."""
-    small = [dataclasses.replace(a, size=min(a.size, max(a.window + 3, 48))) for a in axes]
-    grid, rng = tuple(a.size for a in small), np.random.default_rng(0)
-    shared, volumes = list(inputs[: len(call.shared)]), inputs[len(call.shared) :]
-    middle = tile_at(axes, [a.count // 2 for a in axes])
-    data = [
-        _like(rng, _volumes.read(x, middle, kind.dtype), kind.shape)
-        for x, kind in zip(volumes, call.types_on(grid), strict=True)
+def agrees_with_whole(
+    survey: Survey, choices: Sequence[Choice], axes: Sequence[Axis], inputs: Sequence[Any]
+) -> bool:
+    """`axes` are those of the real call, whose `inputs` give the test volume its values."""
+    call, rng = survey.call, np.random.default_rng(0)
+    small = [
+        choice._replace(axis=_small(choice.axis, axis))
+        for choice, axis in zip(choices, axes, strict=True)
     ]
-    seeds = [
-        rng.standard_normal(grid + x.shape[len(grid) :], "float32").astype(x.dtype) if on else None
-        for x, on in zip(call.whole.jaxpr.out_avals, moved, strict=True)
-    ]
-    whole, part = (tile_program(call.on(g), wanted, reduce=False) for g in (grid, window_of(axes)))
-    first = len(
-        call.whole.closure
-    )  # Constants are left alone: they may be weights of a fixed rule.
-    shaken = [_shake(rng, x) if n >= first or wanted[n] else x for n, x in enumerate(shared)]
-
-    def agrees(tile: Tile, shared: list) -> bool:
-        read = lambda xs: jax.tree.map(lambda x: _volumes.read(x, tile, x.dtype), xs)
-        given = seeds if any(moved) else None
-        want, want_back = jax.device_get(whole(shared, data, bounds(tile.core), given))
-        got, got_back = jax.device_get(part(shared, read(data), bounds(tile.inner), read(given)))
-        pairs = zip(got, want, strict=True)
-        off = max(_share_off(a[tile.inner], b[tile.core], 1e-4) for a, b in pairs)
-        if off:  # Among very many cells, rounding may turn a decision.
-            return off < 1e-5
-        want_back[len(shared) :] = read(want_back[len(shared) :])
-        pairs = zip(jax.tree.leaves(got_back), jax.tree.leaves(want_back), strict=True)
-        return not any(_share_off(a, b, 1e-3) for a, b in pairs)
-
-    options = [k if a.count > 1 else k[:1] for a, k in zip(axes, kinds, strict=True)]
-    for choice in itertools.product(*options):
-        turn = lambda axes, choice=choice: tuple(
-            dataclasses.replace(a, periodic=p) for a, p in zip(axes, choice, strict=True)
+    grid = tuple(choice.axis.size for choice in small)
+    middle = Tile(tuple(axes), tuple(axis.count // 2 for axis in axes))
+    volumes = [
+        _like(
+            rng,
+            _volumes.read(_volumes.on_host(x), middle, aval.dtype),
+            grid + aval.shape[len(grid) :],
         )
-        if all(agrees(tile, xs) for xs in (shaken, shared) for tile in _diagonal(turn(small))):
-            return turn(axes)
-    return None
+        for x, aval in zip(inputs[len(call.shared) :], call.types, strict=False)
+    ]
+    call.jaxpr_on(grid)  # This says why, if the function needs the real grid.
+    test = Invocation(
+        call.f, call.params_def.unflatten(call.params), call.volumes_def.unflatten(volumes)
+    )
+    # Its constants may differ from the real call's in number, and in size.
+    first = len(test.whole.closure)
+    params = list(inputs[len(call.whole.closure) : len(call.shared)])
+    moving = (*map(is_tracer, test.whole.closure), *survey.moving[len(call.whole.closure) :])
+    closure = [x.to_concrete_value() if is_tracer(x) else x for x in test.whole.closure]
+
+    sweep: Sweep = values_of(test.jaxpr, len(test.shared), reduce=False)
+    seeds = []
+    if survey.order and any(given := jvp_jaxpr(test.jaxpr, moving).moved):
+        sweep = Vjp(sweep, moving, given, with_values=True)
+        types = [port.type for port in sweep.inputs[len(moving) :]]
+        seeds = [rng.standard_normal(x.shape, "float32").astype(x.dtype) for x in types]
+    tiled = dataclasses.replace(survey, call=test, moving=moving, failures=[])
+    by_tiles = Plan(tuple(choice.axis for choice in small), tiled.program(small), tiled.failures)
+    uncut = Plan(tuple(Axis(size, 0, False, size) for size in grid), test.jaxpr, [])
+    shaken = [
+        _shake(rng, x) if n >= first or moving[n] else x for n, x in enumerate([*closure, *params])
+    ]
+
+    def agrees(shared: list[Any]) -> bool:
+        got, want = (plan.run(sweep, [*shared, *volumes, *seeds]) for plan in (by_tiles, uncut))
+        off = [
+            _share_off(a, b, port.type.dtype)
+            for a, b, port in zip(got, want, sweep.results, strict=True)
+        ]
+        of_values = max(off[sum(moving) * bool(seeds) :])
+        # Among very many cells, rounding may turn a decision, and the gradients with it.
+        return of_values < 1e-5 if of_values else not any(off)
+
+    return agrees(shaken) and agrees([*closure, *params])
 
 
-def _diagonal(axes: Sequence[Axis]) -> Iterator[Tile]:
-    """Up to 16 tiles, from the first corner to the last."""
-    for share in np.linspace(0, 1, min(16, max(a.count for a in axes))):
-        yield tile_at(axes, [round(share * (a.count - 1)) for a in axes])
+def _small(choice: Axis, real: Axis) -> Axis:
+    """An axis with a few short tiles, whose patches reach no farther than the halo."""
+    if real.count == 1:
+        return real
+    tile = round_up(max(4, choice.halo // 2), choice.align)
+    patch = max(choice.least, tile + 2 * choice.halo)
+    size = real.size - max(real.size - patch - 2 * tile, 0) // choice.align * choice.align
+    return dataclasses.replace(
+        choice, size=size, tile=tile, lead=0 if choice.periodic else choice.halo
+    )
 
 
 def _like(rng: np.random.Generator, sample: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -85,19 +99,20 @@ def _like(rng: np.random.Generator, sample: np.ndarray, shape: tuple[int, ...]) 
     return values[rng.integers(len(values), size=shape, dtype="int32")]
 
 
-def _shake(rng: np.random.Generator, x: jax.Array) -> jax.Array:
+def _shake(rng: np.random.Generator, x: Any) -> Any:
     """Move each entry a little, keeping its sign."""
-    if not jnp.issubdtype(x.dtype, jnp.floating):
+    if not jnp.issubdtype(jax.typeof(x).dtype, jnp.floating):
         return x
-    old, noise = np.asarray(x), rng.uniform(0.1, 0.4, x.shape)
-    return jnp.asarray(np.where(old == 0, noise, old * (1 - noise)), x.dtype)
+    old = np.asarray(x)
+    noise = rng.uniform(0.1, 0.4, old.shape)
+    return np.where(old == 0, noise, old * (1 - noise)).astype(old.dtype)
 
 
-def _share_off(got: np.ndarray, want: np.ndarray, tolerance: float) -> float:
+def _share_off(got: np.ndarray, want: np.ndarray, dtype: np.dtype) -> float:
     """The share of entries that differ by more than rounding explains."""
-    if not jnp.issubdtype(want.dtype, jnp.inexact):
-        return float(np.mean(got != want))
-    tolerance = max(tolerance, 8 * float(jnp.finfo(want.dtype).eps))
+    if not want.size or not jnp.issubdtype(dtype, jnp.inexact):
+        return float(np.sum(got != want) / max(want.size, 1))
+    tolerance = max(3e-4, 8 * float(jnp.finfo(dtype).eps))
     got, want = (np.asarray(x, jnp.promote_types(x.dtype, "float32")) for x in (got, want))
     scale = np.abs(want[np.isfinite(want)]).max(initial=0)
     return float(np.mean(~np.isclose(got, want, 0, tolerance * scale, equal_nan=True)))

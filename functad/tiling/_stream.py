@@ -1,102 +1,155 @@
-"""One pass over the tiles: a thread reads the next while the device computes this one."""
+"""Run a sweep over all tiles: a thread reads the next patch while the device computes this one."""
 
 import concurrent.futures
 import dataclasses
 import sys
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.extend import core
 
+from functad.core import abstract, evaluate, wide
 from functad.tiling import _volumes
-from functad.tiling._layout import Tile, tile_count, tiles
-from functad.tiling._plan import Plan
-from functad.tiling._program import bounds, wide
+from functad.tiling._layout import Axis, Tile, patch_shape, tile_count, tiles
+from functad.tiling._sweeps import Kind, Port, Sweep
+from functad.tiling._volumes import Volume, Writer
 
 
-@dataclasses.dataclass(frozen=True)
-class Pass:
-    """All that a pass needs but the values of its inputs."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plan:
+    """Tiles, and the function's program for one of their patches."""
 
-    plan: Plan
-    types: Sequence[Any]  # Of the volumes.
-    results: Sequence[Any]
-    wanted: Sequence[bool]
-    reduce: bool
-    label: str | None  # For the progress line.
+    axes: tuple[Axis, ...]
+    jaxpr: core.ClosedJaxpr  # See `Survey.program`.
+    failures: list[str]  # The program's checks append their messages here.
+    _programs: dict[Sweep, Any] = dataclasses.field(default_factory=dict)
+
+    def program(self, sweep: Sweep) -> Any:
+        """Compiled: `(inputs, where the patch starts, the tile's bounds in it) -> results`."""
+        jaxpr = self.jaxpr
+        cut = [n for n, axis in enumerate(self.axes) if axis.count > 1]
+
+        def _tile(inputs: list[Array], starts: Array, bounds: Array) -> list[Array]:
+            def on_patch(own: list[Array]) -> list[Array]:
+                return evaluate(jaxpr, [*own, *(starts[n] for n in cut)])
+
+            return sweep.on_tile(on_patch, bounds)(inputs)
+
+        return self._programs.setdefault(sweep, jax.jit(_tile))
+
+    def types(self, sweep: Sweep) -> list[jax.ShapeDtypeStruct]:
+        """The types of the sweep's inputs for one tile."""
+        patch = patch_shape(self.axes)
+        return [
+            x if kind is Kind.SHARED else abstract(x, patch + x.shape[len(patch) :])
+            for kind, x in sweep.inputs
+        ]
+
+    def memory_analysis(self, sweep: Sweep) -> Any:
+        rank = len(self.axes)
+        places = (jax.ShapeDtypeStruct(shape, "int32") for shape in ((rank,), (rank, 2)))
+        return self.program(sweep).lower(self.types(sweep), *places).compile().memory_analysis()
 
     def run(
-        self, inputs: Sequence[Any], cotangents: Any, outs: Sequence[Any] | None, watch: bool
-    ) -> tuple[list[Any], list[Any], int]:
-        """The sums (if `reduce`), the gradients, and a checksum of what was read (if `watch`).
+        self,
+        sweep: Sweep,
+        inputs: Sequence[Any],
+        *,
+        writers: Sequence[Writer | None] = (),
+        label: str | None = None,
+        seen: Callable[[int, Tile, np.ndarray], None] | None = None,
+    ) -> list[Any]:
+        """The results on the host: sums in 64 bits, and volumes, or the `writers`' if given.
 
-        Cells go to `outs`, if given. A gradient is `None` where none is wanted.
+        `seen(n, tile, patch)` is told of each patch that is read from input `n`.
         """
-        count = len(inputs) - len(self.types)
-        shared, volumes = list(inputs[:count]), inputs[count:]
-        sums = [np.zeros((), _total(x.dtype)) for x in self.results]
-        gradients = [
-            np.zeros(x.shape, _total(x.dtype) if n < count else wide(x.dtype))
-            if on and cotangents is not None
-            else None
-            for n, (x, on) in enumerate(zip([*shared, *self.types], self.wanted, strict=True))
+        ports = list(enumerate(sweep.inputs))
+        inputs = [
+            jnp.asarray(x, port.type.dtype) if port.kind is Kind.SHARED else _volumes.on_host(x)
+            for x, port in zip(inputs, sweep.inputs, strict=True)
         ]
-        checksum = 0
+        given = dict(enumerate(writers))
+        totals = [given.get(n) or _blank(port) for n, port in enumerate(sweep.results)]
 
-        def read(tile: Tile) -> tuple[Any, ...]:
-            nonlocal checksum
-            windows = [
-                _volumes.read(x, tile, t.dtype) for x, t in zip(volumes, self.types, strict=True)
+        def read(tile: Tile) -> tuple[list[Any], np.ndarray, np.ndarray]:
+            arguments = list(inputs)
+            for n, port in ports:
+                if port.kind is not Kind.SHARED:
+                    arguments[n] = _volumes.read(inputs[n], tile, port.type.dtype)
+                    if seen:
+                        seen(n, tile, arguments[n])
+            starts = [
+                span.start % axis.size for span, axis in zip(tile.spans, self.axes, strict=True)
             ]
-            for window in windows if watch else ():
-                checksum = zlib.crc32(window.view("uint8").data, checksum)
-            seeds = cotangents
-            if not self.reduce:
-                seeds = jax.tree.map(lambda ct: _volumes.read(ct, tile, ct.dtype), cotangents)
-            return shared, windows, bounds(tile.inner), seeds
+            bounds = [(part.start, part.stop) for part in tile.in_patch(tile.box)]
+            return arguments, np.array(starts).astype("int32"), np.array(bounds, "int32")
 
-        for tile, (values, parts) in self._computed(read, cotangents is not None):
-            for n, value in enumerate(values):
-                if self.reduce:
-                    sums[n] += np.asarray(value).sum(dtype=sums[n].dtype)
-                elif outs:
-                    outs[n][tile.core] = np.asarray(value)[tile.inner]
-            for n, (total, part) in enumerate(zip(gradients, parts, strict=False)):
-                if total is not None and n < count:
-                    total += np.asarray(part)
-                elif total is not None:
-                    _volumes.add(total, tile, np.asarray(part))
-        return sums, gradients, checksum
+        self.failures.clear()
+        for done, (tile, parts) in enumerate(self._computed(self.program(sweep), read), 1):
+            if self.failures:
+                raise ValueError(self.failures[0])
+            for total, part, port in zip(
+                totals, map(np.asarray, parts), sweep.results, strict=True
+            ):
+                if isinstance(total, Writer):
+                    total.write(tile, part)
+                elif port.kind is Kind.VOLUME:
+                    _volumes.add(total, tile, part)
+                else:
+                    total += part.sum(tuple(range(part.ndim - total.ndim)), total.dtype)
+            _report(label, done, tile_count(self.axes))
+        return [_finished(total, port) for total, port in zip(totals, sweep.results, strict=True)]
 
-    def _computed(self, read: Any, backward: bool) -> Iterator[tuple[Tile, Any]]:
+    def _computed(
+        self, program: Callable[..., Any], read: Callable[[Tile], tuple]
+    ) -> Iterator[tuple[Tile, Any]]:
         """Each tile with its results, handed over while the next one is being computed."""
-        total, waiting = tile_count(self.plan.axes), tiles(self.plan.axes)
+        waiting = tiles(self.axes)
         with concurrent.futures.ThreadPoolExecutor(1, "functad-read") as reader:
-            ahead = lambda: next(((t, reader.submit(read, t)) for t in waiting), None)
-            coming, last, done = ahead(), None, 0
+
+            def read_ahead() -> tuple[Tile, concurrent.futures.Future] | None:
+                return next(((tile, reader.submit(read, tile)) for tile in waiting), None)
+
+            coming = read_ahead()
+            last = None
             while coming:
                 tile, arguments = coming[0], coming[1].result()
                 jax.block_until_ready(last)  # Two tiles at work would take twice the memory.
-                coming = ahead()
-                now = tile, self.plan.program(*arguments)
+                coming = read_ahead()
+                now = tile, program(*arguments)
                 if last:
                     yield last
-                    self._report(done := done + 1, total, backward)
                 last = now
-        yield last  # type: ignore
-        self._report(total, total, backward)
-
-    def _report(self, done: int, total: int, backward: bool) -> None:
-        if self.label and 100 * done // total > 100 * (done - 1) // total:
-            line = f"\r{self.label}{' gradient' * backward}: tile {done} of {total}"
-            print(line, end="\n" * (done == total), file=sys.stderr, flush=True)
+        assert last is not None
+        yield jax.block_until_ready(last)
 
 
-def _total(dtype: Any) -> Any:
-    """The dtype of a sum over tiles."""
+def _blank(port: Port) -> Any:
+    shape, dtype = port.type.shape, port.type.dtype
+    if port.kind is Kind.CELLS:
+        return Writer(np.empty(shape, dtype), "the result", hold=False)
+    if port.kind is Kind.VOLUME:
+        return np.zeros(shape, wide(dtype))
     if jnp.issubdtype(dtype, jnp.complexfloating):
-        return np.complex128
-    return np.float64 if jnp.issubdtype(dtype, jnp.floating) else np.int64
+        return np.zeros(shape, np.complex128)
+    return np.zeros(shape, np.float64 if jnp.issubdtype(dtype, jnp.floating) else np.int64)
+
+
+def _finished(total: Any, port: Port) -> Volume:
+    if isinstance(total, Writer):
+        return total.volume
+    return total.astype(port.type.dtype, copy=False) if port.kind is Kind.VOLUME else total
+
+
+def _report(label: str | None, done: int, total: int) -> None:
+    if label and 100 * done // total > 100 * (done - 1) // total:
+        print(
+            f"\r{label}: tile {done} of {total}",
+            end="\n" * (done == total),
+            file=sys.stderr,
+            flush=True,
+        )

@@ -90,9 +90,9 @@ def test_cores_partition_the_grid_and_windows_hold_their_halo(size, halo, period
     owned = []
     for tile in tiles([axis]):
         window = np.concatenate([np.arange(size)[box] for box, _ in tile.pieces()])
-        cells = np.arange(size)[tile.core]
-        assert len(window) == axis.window
-        assert window[tile.inner].tolist() == cells.tolist()
+        cells = np.arange(size)[tile.box]
+        assert len(window) == axis.patch
+        assert window[tile.in_patch(tile.box)].tolist() == cells.tolist()
         near = np.arange(cells[0] - halo, cells[-1] + halo + 1)
         assert set(near % size if periodic else near.clip(0, size - 1)) <= set(window)
         owned += cells.tolist()
@@ -101,8 +101,8 @@ def test_cores_partition_the_grid_and_windows_hold_their_halo(size, halo, period
 
 def test_the_tile_picked_wastes_little_on_halos():
     axes = cheapest([Axis(400, 2, False, 400, 2)] * 3, 500_000)
-    assert np.prod([a.window for a in axes]) <= 500_000
-    assert np.prod([a.window * a.count for a in axes]) < 1.25 * 400**3
+    assert np.prod([a.patch for a in axes]) <= 500_000
+    assert np.prod([a.patch * a.count for a in axes]) < 1.25 * 400**3
 
 
 @dataclasses.dataclass
@@ -266,8 +266,6 @@ def test_zarr_in_and_out(tmp_path):
     x[:] = X
     gradient = fd.grad(lambda w: fd.tiled(smooth, tile=(5, 4), out=out)(w, x).sum())(0.5)
     close([out[:], gradient], [smooth(0.5, X), jax.grad(lambda w: smooth(w, X).sum())(0.5)])
-    with pytest.raises(ValueError, match="shares its storage"):
-        fd.tiled(smooth, out=zarr.open_array(tmp_path / "x"))(0.5, x)
 
 
 def test_memory_picks_the_tile():
@@ -330,8 +328,6 @@ TOTAL = fd.tiled(smooth, tile=(5, 4), reduce="sum")
         (lambda: fd.jit(TOTAL)(0.5, X), "under jit.*jit=False"),
         (lambda: jax.jit(lambda: TOTAL(0.5, X))(), "under jit"),
         (lambda: jax.vmap(TOTAL, (0, None))(jnp.ones(2), X), "under vmap"),
-        (lambda: jax.grad(jax.grad(TOTAL))(0.5, X), "twice"),
-        (lambda: jax.jvp(lambda w: TOTAL(w, X), (0.5,), (1.0,)), "forward-mode"),
         (lambda: TOTAL(X), "got no volume"),
         (lambda: TOTAL(0.5, 2.0), "must be a volume"),
         (lambda: TOTAL(0.5, X[:0]), "at least one cell"),
