@@ -8,6 +8,12 @@ front, and then gives its loss and gradient on the whole volume, tile by tile.
     python examples/mri.py                                   # the MNI152 template from nilearn
     python examples/mri.py --image t1.nii.gz --labels aseg.nii.gz --label 2 41
 
+With `--model unet`, a small 3-D U-Net takes its place. Each update then runs over the whole back of
+the head, tile by tile within `--memory`, and the prediction by tiles is checked against the uncut
+volume's.
+
+    python examples/mri.py --model unet --memory 100MB
+
 Needs nibabel and matplotlib, and nilearn for the template.
 """
 
@@ -21,6 +27,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import lax
 
 import functad as fd
 
@@ -109,6 +116,73 @@ def train(image, truth, updates, size=24, batch=4):
         if n % 100 == 0 or n == updates:
             print(f"update {n}: Dice on training blocks {1 - np.mean(losses[-100:]):.3f}")
     return p
+
+
+def unet_init(key, width=4):
+    """A kernel (size, size, size, in, out) and a bias for each layer."""
+    shapes = {
+        "enter": (3, 1, width),
+        "down": (2, width, 2 * width),
+        "low": (3, 2 * width, 2 * width),
+        "up": (2, 2 * width, width),
+        "merge": (1, 2 * width, width),
+        "leave": (1, width, 1),
+    }
+    draw = jax.nn.initializers.he_normal()
+    keys = jax.random.split(key, len(shapes))
+    return {
+        name: (draw(key, (size, size, size, ins, outs)), jnp.zeros(outs))
+        for key, (name, (size, ins, outs)) in zip(keys, shapes.items(), strict=True)
+    }
+
+
+def unet(p, image):
+    """Each voxel's logit. Nothing here knows of tiles: fd.tiled finds the halo and the stride."""
+
+    def layer(name, x, stride=1, conv=lax.conv_general_dilated):
+        kernel, bias = p[name]
+        layout = ("NDHWC", "DHWIO", "NDHWC")
+        return conv(x, kernel, (stride,) * 3, "SAME", dimension_numbers=layout) + bias
+
+    fine = jax.nn.gelu(layer("enter", image[None, ..., None]))
+    coarse = jax.nn.gelu(layer("low", jax.nn.gelu(layer("down", fine, 2))))
+    depth, height, width = image.shape
+    again = layer("up", coarse, 2, lax.conv_transpose)[:, :depth, :height, :width]
+    merged = jax.nn.gelu(layer("merge", jnp.concatenate([fine, again], -1)))
+    return layer("leave", merged)[0, ..., 0]
+
+
+def train_unet(image, truth, updates, memory):
+    def error(p, image, truth):
+        return optax.sigmoid_binary_cross_entropy(unet(p, image), truth.astype(float))
+
+    loss = fd.tiled(error, memory=memory, reduce="mean")
+    tx = fd.optimizer(optax.adam(optax.cosine_decay_schedule(0.05, updates), b1=0.8, b2=0.9))
+    update = fd.train_step(loss, tx, jit=False)
+    p = unet_init(jax.random.key(0))
+    state = tx.init(p)
+    for n in range(1, updates + 1):
+        p, state, value = update(p, state, image, truth)
+        if n % 10 == 0 or n == updates:
+            print(f"update {n}: cross-entropy {value:.4f}")
+    return p
+
+
+def by_unet(image, truth, back, args):
+    p = train_unet(image[back], truth[back], args.updates or 40, args.memory)
+    logits = fd.tiled(unet, memory=args.memory, progress=True)(p, image)
+    gap = np.abs(logits - fd.jit(unet)(p, image)).max()
+    print(f"logits by tiles and on the whole volume differ by at most {gap:.1e}")
+    return logits > 0
+
+
+def by_loop(image, truth, back, args):
+    p = train(image[back], truth[back], args.updates or 400)
+    sums = fd.tiled(overlap, memory=args.memory, reduce="sum", progress=True)
+    loss, gradient = fd.value_and_grad(lambda p: 1 - dice(sums(p, image, truth)))(p)
+    norm = np.sqrt(sum(np.sum(np.square(g)) for g in fd.tree.leaves(gradient)))
+    print(f"whole volume, by tiles: loss {loss:.4f}, gradient norm {norm:.2e}")
+    return fd.tiled(segment, memory=args.memory)(p, image) > 0
 
 
 class BadInput(Exception):
@@ -220,6 +294,8 @@ def picture(path, image, truth, labels):
 def run(args):
     start = time.perf_counter()
     image, truth = own_files(args) if args.image else template()
+    every = args.every or (2 if args.model == "unet" and not args.image else 1)
+    image, truth = (x[::every, ::every, ::every] for x in (image, truth))
     noise = args.noise if args.noise is not None else 0.0 if args.image else 0.1
     image = image + noise * np.random.default_rng(0).standard_normal(image.shape, "float32")
     middle = split(truth)
@@ -227,17 +303,10 @@ def run(args):
     image = 4 * (image - image[back][truth[back]].mean())  # The tissue to find lies round zero.
     print(f"{image.shape} voxels; training on planes 0 to {middle - 1} from the back")
 
-    p = train(image[back], truth[back], args.updates)
-
-    labels = fd.tiled(segment, memory=args.memory)(p, image) > 0
+    labels = (by_unet if args.model == "unet" else by_loop)(image, truth, back, args)
     held_out = score(labels[front], truth[front])
     best = max(score(image[front] > t, truth[front]) for t in np.linspace(-2, 1, 31))
     print(f"held-out Dice {held_out:.3f} (the best threshold gives {best:.3f})")
-
-    sums = fd.tiled(overlap, memory=args.memory, reduce="sum", progress=True)
-    loss, gradient = fd.value_and_grad(lambda p: 1 - dice(sums(p, image, truth)))(p)
-    norm = np.sqrt(sum(np.sum(np.square(g)) for g in fd.tree.leaves(gradient)))
-    print(f"whole volume, by tiles: loss {loss:.4f}, gradient norm {norm:.2e}")
 
     picture(args.out / "mri.png", image, truth, labels)
     print(f"wrote {args.out / 'mri.png'} after {time.perf_counter() - start:.0f} s")
@@ -254,7 +323,11 @@ def main(argv=None):
     choice.add_argument("--label", type=int, nargs="+", help="the label numbers to find")
     choice.add_argument("--threshold", type=float, help="find where the labels exceed this")
     parser.add_argument("--noise", type=float, help="default: 0.1 for the template, else 0")
-    parser.add_argument("--updates", type=int, default=400)
+    parser.add_argument("--updates", type=int, help="default: 400 for the loop, 40 for the U-Net")
+    parser.add_argument("--model", choices=["loop", "unet"], default="loop")
+    parser.add_argument(
+        "--every", type=int, help="use every nth voxel; the U-Net takes the template's every 2nd"
+    )
     parser.add_argument("--memory", default="200MB", help="the budget for tiles")
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("out"))
     args = parser.parse_args(argv)
@@ -262,8 +335,8 @@ def main(argv=None):
         parser.error("--image and --labels go together")
     if not args.image and (args.label or args.threshold is not None):
         parser.error("--label and --threshold need --image and --labels")
-    if args.updates < 1:
-        parser.error("--updates must be at least 1")
+    if any(count is not None and count < 1 for count in (args.updates, args.every)):
+        parser.error("--updates and --every must be at least 1")
     try:
         return run(args)
     except BadInput as error:

@@ -54,7 +54,8 @@ SIGNATURES = {
     "ordinal": "(member)",
     "pack": "(items)",
     "scan": (
-        "(body, init, xs=None, length=None, *, reverse=False, unroll=1, checkpoints=None, bits=None)"
+        "(body, init, xs=None, length=None, *, reverse=False, unroll=1, checkpoints=None, "
+        "bits=None)"
     ),
     "seq.filter": "(keep, xs)",
     "seq.flatten": "(xss)",
@@ -73,7 +74,8 @@ SIGNATURES = {
     "static_field": "(**kwargs)",
     "stencil": "(fun=None, /, *, radius, ndim=None, boundary='zero', backend='auto')",
     "tiled": (
-        "(f, *, halo=None, tile=None, memory=None, reduce=None, out=None, progress=False, align=None)"
+        "(f, *, halo=None, tile=None, memory=None, reduce=None, out=None, progress=False, "
+        "align=None)"
     ),
     "torch_to_jax": "(fn, *, out_shape=None)",
     "train_step": (

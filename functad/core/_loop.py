@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax.extend import core
+from jax.ref import AbstractRef
 
 from functad.core import _compat as compat
 from functad.core._composite import Composite
@@ -94,7 +95,7 @@ def bind_loop(
     loop = Loop(body, stop, len(consts), bits, schedule)
     operands = [*consts, *jax.tree.leaves((list(state), xs))]
     # A reference is no array, and only JAX's own loops know how to thread one through.
-    has_refs = any(isinstance(jax.typeof(x), jax.ref.AbstractRef) for x in consts)
+    has_refs = any(isinstance(jax.typeof(x), AbstractRef) for x in consts)
     outs = loop_p.expand(*operands, **vars(loop)) if has_refs else loop.bind(*operands)
     return jax.tree.structure(results).unflatten(outs)
 

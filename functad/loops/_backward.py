@@ -110,9 +110,9 @@ class Backward:
         loop = self.loop
         keep, schedule, types = loop.recording, loop.schedule, state_types(loop)
         steps = schedule.steps
-        if tape.count is not None:
-            _refuse_uneven_sums(tape.count, only(consts, loop.split(self.active)[0]))
-            steps = _longest(tape.count)
+        if tape.ran is not None:
+            _refuse_uneven_sums(tape.ran, only(consts, loop.split(self.active)[0]))
+            steps = _longest(tape.ran)
 
         def entries(stacks: Leaves, i: Array) -> Leaves:
             return jax.tree.map(lambda stack: read(stack, position(schedule, i)), stacks)
@@ -121,10 +121,10 @@ class Backward:
             new = self._retreat(consts, i, state, entries(xs, i), later, entries(of_ys, i))
             place = functools.partial(write, index=position(schedule, i))
             new = new._replace(xs=jax.tree.map(place, later.xs, new.xs))
-            if tape.count is None:
+            if tape.ran is None:
                 return new
             # Another example of a `vmap`, or another device, may have run for longer than this one.
-            return _hold((i < tape.count) & ~loop.is_done(consts, state), new, later)
+            return _hold((i < tape.ran) & ~loop.is_done(consts, state), new, later)
 
         def from_own_slot(done: Array, later: Cotangents) -> Cotangents:
             i = jnp.int32(steps - 1 - done)
@@ -137,7 +137,7 @@ class Backward:
 
         found = self._start(consts, xs, of_state)
         if tape.starts is None:
-            unroll = schedule.unroll if tape.count is None else 1
+            unroll = schedule.unroll if tape.ran is None else 1
             found = lax.fori_loop(0, steps, from_own_slot, found, unroll=unroll)
         else:
             stack = _Stack(

@@ -86,7 +86,7 @@ def _tape_tangents(loop: Loop, tape: Tape, first: Leaves) -> Leaves:
             )
         if buffer is not None:
             found.append(None if tangent is None else write(zeros(jax.typeof(buffer)), tangent, 0))
-    return found + [None] * len(jax.tree.leaves((tape.starts, tape.count)))
+    return found + [None] * len(jax.tree.leaves((tape.starts, tape.ran)))
 
 
 def _parts(loop: Loop, derivative: Derivative, operands: Sequence[Any]) -> tuple[list, list]:

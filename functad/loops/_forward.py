@@ -48,8 +48,8 @@ def forward(*operands: Array, **params: Any) -> list[Array]:
         tape = now.tape
         if recording and schedule.checkpoints is None:
             tape = keep(tape, i, now.state)
-        if tape is not None and tape.count is not None:
-            tape = tape._replace(count=tape.count + 1)
+        if tape is not None and tape.ran is not None:
+            tape = tape._replace(ran=tape.ran + 1)
         at = position(schedule, i)
         state, y = loop.step(consts, i, now.state, [read(x, at) for x in xs])
         return _Progress(state, [write(*pair, at) for pair in zip(now.ys, y, strict=True)], tape)

@@ -109,8 +109,8 @@ def _schedule(steps: int, checkpoints: int | None) -> Schedule:
 
 
 def _count(value: Any, name: str, least: int) -> int:
-    if jax.export.is_symbolic_dim(value) and least == 0:
-        return value
+    if least == 0 and jax.export.is_symbolic_dim(value) is True:  # Left open by `jax.export`.
+        return value  # type: ignore
     if is_tracer(value):
         raise TypeError(
             f"{name} must be known while tracing, but is a traced {describe(value)}. Pass a Python "

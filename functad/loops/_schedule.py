@@ -12,7 +12,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import ArrayLike
 
 MAX_STEPS = 2**30
 
@@ -26,7 +25,7 @@ class _Search(NamedTuple):
     now: jax.Array  # b(s, r)
 
 
-def stride(length: ArrayLike, slots: ArrayLike) -> jax.Array:
+def stride(length: int | jax.Array, slots: int | jax.Array) -> jax.Array:
     """How far to advance before the next checkpoint, when `length` steps are to be reversed.
 
     `slots` counts the stored state that we start from. If it is the last, the answer is `length`.

@@ -34,15 +34,15 @@ class Keep(enum.Enum):
 class Tape(NamedTuple):
     buffers: Leaves
     starts: Array | None  # With checkpoints, the step whose state each slot holds.
-    count: Array | None  # With `until`, the number of steps that ran.
+    ran: Array | None  # With `until`, the number of steps that ran.
 
     @staticmethod
     def of(loop: Loop, arrays: Sequence[Any]) -> "Tape":
         """Rebuild the tape of a recording loop from its flat arrays."""
         present = [how is not Keep.NEVER for how in loop.recording]
         present += [loop.schedule.checkpoints is not None, loop.until is not None]
-        *buffers, starts, count = scatter(arrays, present)
-        return Tape(buffers, starts, count)
+        *buffers, starts, ran = scatter(arrays, present)
+        return Tape(buffers, starts, ran)
 
 
 def blank_tape(loop: Loop, state: Leaves) -> Tape:

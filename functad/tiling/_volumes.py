@@ -77,13 +77,13 @@ def _in_range(x: np.ndarray, dtype: np.dtype, name: str, fix: str) -> np.ndarray
 def fingerprint(tile: Tile, patch: np.ndarray) -> int:
     """The tile's share of a checksum of the volume, which is the same however that is tiled."""
     own = patch[tile.in_patch(tile.box)]
-    bits = own.real if np.iscomplexobj(own) else own
+    bits = np.real(own)
     bits = bits.view(f"u{bits.dtype.itemsize}")
     total = 0
     for axis, part in enumerate(tile.box):
         planes = bits.sum(tuple(d for d in range(bits.ndim) if d != axis), np.uint64)
         total += int(planes @ (2 * np.arange(part.start, part.stop, dtype=np.uint64) + 1))
-    return total + (fingerprint(tile, patch.imag) if np.iscomplexobj(own) else 0)
+    return total + (fingerprint(tile, np.imag(patch)) if np.iscomplexobj(own) else 0)
 
 
 @dataclasses.dataclass

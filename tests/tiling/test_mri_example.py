@@ -88,3 +88,14 @@ def test_learns_from_files_with_nans(save, tmp_path):
     # It learns from half a ball, so rounding moves the score by 0.1. Labelling all gives 0.3.
     assert mri.main([*files, "--updates", "150", "--out", str(tmp_path)]) > 0.75
     assert (tmp_path / "mri.png").stat().st_size > 1000
+
+
+def test_the_unet_learns_by_tiles(save, tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    image = IMAGE + 500 * MASK.astype("float32")
+    files = "--image", save("t1.nii", image), "--labels", save("m.nii", MASK.astype("uint8"))
+    options = "--model", "unet", "--memory", "1MB", "--updates", "30", "--out", str(tmp_path)
+    assert mri.main([*files, *options]) > 0.9
+    printed = capsys.readouterr()
+    assert float(printed.out.split("differ by at most ")[1].split()[0]) < 1e-4
+    assert "tile 2 of" in printed.err

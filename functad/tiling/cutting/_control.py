@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
+from jax.interpreters import ad
 
 from functad.core import Loop, bind_loop, compat, loop_p, rebind
 from functad.tiling.cutting._cutter import Cutter, Rule
@@ -209,10 +210,8 @@ def _scan(cutter: Cutter, eqn: Eqn, inputs: list[Value]) -> list[Value]:
     consts, state, xs = inputs[:fixed], inputs[fixed : fixed + carried], inputs[fixed + carried :]
     params = eqn.params
     if not params["length"]:
-        return [
-            *state,
-            *(Whole(jnp.zeros(y.aval.shape, y.aval.dtype)) for y in eqn.outvars[carried:]),
-        ]  # type: ignore
+        empty = [Whole(ad.zeros_like_aval(y.aval)) for y in eqn.outvars[carried:]]
+        return [*state, *empty]
     if not carried and any(isinstance(x, Cut) and x.dim == 0 for x in xs):
         return _map(cutter, eqn, inputs, fixed)
 

@@ -332,7 +332,7 @@ class _Write(NamedTuple):
         found = np.zeros(1, int) if self.column == -1 else _known(inputs[self.start], self.column)
         return None if found is None or not found.size else np.clip(found, 0, self.last)
 
-    def index(self, arrays: Sequence[Array]) -> tuple[Array, Any]:
+    def start_in_whole(self, arrays: Sequence[Array]) -> tuple[Array, Any]:
         """The start in the whole array, and whether the write happens."""
         start = jnp.asarray(arrays[self.start])
         index, inside = _clamped(
@@ -420,7 +420,7 @@ def _write(cutter: Cutter, write: _Write, inputs: list[Value]) -> Cut:
             high = max(high, x.place.length - int(known.min()))
         inputs = [Whole(updates.array) if other is updates else other for other in inputs]
     arrays, _ = lined_up(cutter, eqn, inputs, [x.dim] + [None] * (len(inputs) - 1), x)
-    index, happens = write.index(arrays)
+    index, happens = write.start_in_whole(arrays)
     local = index - cutter.offset(x.place)
     if cutter.setting.periodic:
         if x.place.length > cutter.period(x.place):
@@ -479,7 +479,7 @@ def _splat(
     if cutter.setting.periodic and any(p.length != cutter.period(p) for p in (at, target)):
         raise wrong_border(eqn)
     band = _band(cutter, eqn, known, at, target, write.last)
-    index, happens = write.index([operand.array, *arrays])
+    index, happens = write.start_in_whole([operand.array, *arrays])
     local, strays = _localise(cutter, index, index_dim, band, target)
     if band.checked:
         cutter.check(Cut(strays & happens, at, source.low, source.high), cutter.too_far())
