@@ -5,6 +5,8 @@ transform turns such a function into another one of the same signature, so any t
 """
 
 import functools
+import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -190,14 +192,40 @@ CAPABILITIES = {
 }
 
 
-def is_refused(capability, outer, inner):
+def local(w, x):
+    return step(w, 1, plain_stencil(w, x))
+
+
+CAPABILITIES["tiled"] = fd.tiled(local, tile=(2,)), local
+
+
+def manual():
+    """The manual's table: for each capability and transform, "yes", "no" or a condition."""
+    page = (Path(__file__).parents[1] / "docs" / "limits.md").read_text()
+    table = re.search(r"^\| +\| `jit`.*?\n\n", page, re.MULTILINE | re.DOTALL)[0].replace("`", "")
+    header, _, *lines = (
+        [c.strip() for c in line.split("|")[1:-1]] for line in table.strip().splitlines()
+    )
+    return {row[0]: dict(zip(header[1:], row[1:], strict=True)) for row in lines}
+
+
+def is_refused(capability, names):
+    row, differentiated = manual()[capability], False
+    for name in names:
+        if row[name] == "no" or (row[name] == "only of a gradient" and not differentiated):
+            return True
+        differentiated |= name in ("grad", "transpose")
     return False
 
 
 @functools.cache
 def expected(plain, *names):
-    f = functools.reduce(lambda f, name: PLAIN[name](f), names, plain)
-    return jax.jit(f)(W, X)
+    return jax.jit(functools.reduce(lambda f, name: PLAIN[name](f), names, plain))(W, X)
+
+
+def test_the_manual_lists_these_capabilities_and_transforms():
+    assert list(manual()) == list(CAPABILITIES)
+    assert list(manual()["seq"]) == list(TRANSFORMS)
 
 
 @pytest.mark.parametrize("outer", [None, *TRANSFORMS])
@@ -207,5 +235,11 @@ def test_right_or_refused_as_the_manual_says(capability, inner, outer):
     ours, plain = CAPABILITIES[capability]
     names = [name for name in (inner, outer) if name]
     f = functools.reduce(lambda f, name: TRANSFORMS[name](f), names, ours)
-    want = expected(plain, *(name for name in names if name not in ("jit", "checkpoint")))
-    np.testing.assert_allclose(jax.jit(f)(W, X), want, rtol=2e-4, atol=2e-4)
+    # One transform runs eagerly. A pair is compiled whole, which is quicker.
+    run = jax.jit(f) if outer and capability != "tiled" else f
+    if is_refused(capability, names):
+        with pytest.raises(TypeError, match="halved.*forward mode|The tiled"):
+            run(W, X)
+    else:
+        want = expected(plain, *(name for name in names if name not in ("jit", "checkpoint")))
+        np.testing.assert_allclose(run(W, X), want, rtol=2e-4, atol=2e-4)

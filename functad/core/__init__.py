@@ -2,7 +2,6 @@
 
 from functad.core import _compat as compat
 from functad.core._batching import AxisData, batch_flat, batch_through, to_front
-from functad.core._checks import check_p, report_if
 from functad.core._composite import Composite, compiled, expansion
 from functad.core._derivatives import (
     Flags,
@@ -21,7 +20,7 @@ from functad.core._derivatives import (
 )
 from functad.core._descend import can_descend, descend
 from functad.core._dtypes import cast, wide, widen
-from functad.core._errors import fail_if
+from functad.core._errors import check_p, fail_if, report_if
 from functad.core._gate import gate
 from functad.core._holes import fill, only, scatter
 from functad.core._jaxpr import (

@@ -1,4 +1,4 @@
-"""Apply a pass's rule inside `jit`, `scan`, `cond` and `jax.checkpoint`.
+"""Apply a pass's rule inside `jit`, `scan`, `cond`, `jax.checkpoint` and functad's loops.
 
 The equation is written again with the public function that made it, so the rule may close over
 values from outside, which the equation did not have as operands.
@@ -13,12 +13,15 @@ from jax.extend.core import primitives
 
 from functad.core import _compat as compat
 from functad.core._jaxpr import Rule, evaluate
+from functad.core._loop import Loop, bind_loop, loop_p
 
 
 def can_descend(eqn: core.JaxprEqn) -> bool:
     """Whether `descend` takes this equation."""
     # The `cond` of `lax.platform_dependent` is resolved while compiling, and must stay as it is.
-    return eqn.primitive in _DESCENTS and not eqn.params.get("branches_platforms")
+    # A recording loop belongs to a derivative that has already been taken.
+    fixed = eqn.params.get("branches_platforms") or eqn.params.get("recording") is not None
+    return eqn.primitive in _DESCENTS and not fixed
 
 
 def descend(eqn: core.JaxprEqn, inputs: Sequence[jax.Array], rule: Rule) -> list[jax.Array]:
@@ -56,7 +59,21 @@ def _scan(eqn: core.JaxprEqn, inputs: list[jax.Array], rule: Rule) -> list[jax.A
     return [*carry, *ys]
 
 
+def _loop(eqn: core.JaxprEqn, inputs: list[jax.Array], rule: Rule) -> list[jax.Array]:
+    loop = Loop(**eqn.params)
+    consts, init, xs = loop.split(inputs)
+
+    def step(i: jax.Array, state: list[jax.Array], x: list[jax.Array]) -> tuple[list, list]:
+        results = evaluate(loop.body, [*consts, i, *state, *x], rule)
+        return results[: loop.num_state], results[loop.num_state :]
+
+    until = loop.until and functools.partial(loop.is_done, consts)
+    state, ys = bind_loop(step, init, xs, loop.schedule, until=until, bits=loop.bits)
+    return [*state, *ys]
+
+
 _DESCENTS = {
+    loop_p: _loop,
     primitives.jit_p: _jit,
     primitives.remat_p: _checkpoint,
     primitives.cond_p: _cond,

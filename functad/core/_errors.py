@@ -2,6 +2,9 @@
 
 A compiled program raises by calling back into Python. The callback sits in a `cond`, so a program
 that passes its checks never leaves the device.
+
+`fail_if` is a pure value: it costs nothing where its result is unused, and may stand anywhere, a
+stencil's cell included. `report_if` is an effect, for a check that no result depends on.
 """
 
 import functools
@@ -10,8 +13,12 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
+from jax.extend import core
+from jax.interpreters import batching
 from jax.typing import ArrayLike
 
+from functad.core._composite import Composite
 from functad.tree import is_tracer
 
 
@@ -46,3 +53,41 @@ def _check(message: str) -> Callable[[ArrayLike], jax.Array]:
         return check(jnp.any(bad)), False
 
     return check
+
+
+check_p = Composite("functad_check")
+
+
+def report_if(bad: jax.Array, report: Callable[[], None]) -> None:
+    """Call `report()` on the host if any entry of `bad` is true: now, or when the program runs.
+
+    It is an effect, so it is never dropped as dead code, and it cannot be exported. `report` is
+    part of the program's identity: give equal checks equal reports.
+    """
+    check_p.bind(bad, report=report)
+
+
+def _expand(bad: jax.Array, *, report: Callable[[], None]) -> list[jax.Array]:
+    # Inside a cond, so that a sound run never waits for the host.
+    jax.lax.cond(jnp.any(bad), lambda: jax.debug.callback(report), lambda: None)
+    return []
+
+
+def _now(bad: jax.Array, *, report: Callable[[], None]) -> list[jax.Array]:
+    if jnp.any(bad):
+        report()
+    return []
+
+
+def _types(bad: ShapedArray, *, report: Callable[[], None]) -> tuple[list, core.Effects]:
+    return [], jax.make_jaxpr(lambda bad: _expand(bad, report=report))(bad).effects
+
+
+def _batch(operands: Sequence[jax.Array], _: Sequence[int], **params: object) -> tuple[list, list]:
+    return check_p.bind(*operands, **params), []
+
+
+check_p.def_expand(_expand)
+check_p.def_impl(_now)
+check_p.def_effectful_abstract_eval(_types)
+batching.primitive_batchers[check_p] = _batch

@@ -18,7 +18,17 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from functad.core import ELEMENTWISE, cast, evaluate, fill, is_custom, source_line, trace, widen
+from functad.core import (
+    ELEMENTWISE,
+    cast,
+    evaluate,
+    fill,
+    is_custom,
+    located,
+    source_line,
+    trace,
+    widen,
+)
 from functad.sparse import (
     Broadcast,
     Rows,
@@ -26,7 +36,6 @@ from functad.sparse import (
     Write,
     broadcasts,
     finish_in_order,
-    located,
     pruned,
     update_write,
     without_dead_code,

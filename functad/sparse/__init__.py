@@ -1,7 +1,7 @@
 """Gradients of a table that hold only the rows which the loss looked up."""
 
 from functad.sparse import _broadcasts as broadcasts
-from functad.sparse._broadcasts import Broadcast, located, pruned, without_dead_code
+from functad.sparse._broadcasts import Broadcast, pruned, without_dead_code
 from functad.sparse._grad import grad, gradient_method, value_and_grad
 from functad.sparse._order import Write, finish_in_order
 from functad.sparse._rows import Rows
@@ -17,7 +17,6 @@ __all__ = [
     "finish_in_order",
     "grad",
     "gradient_method",
-    "located",
     "pruned",
     "update_write",
     "value_and_grad",

@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from functad.core import ELEMENTWISE, evaluate, rebind, source_line, trace
+from functad.core import ELEMENTWISE, evaluate, rebind, trace
 from functad.sparse._sharding import varying_alike
 from functad.tree import PyTree
 
@@ -72,8 +72,3 @@ def pruned(fun: Callable[[], PyTree]) -> PyTree:
     """`fun()`, computing only what its result needs, also outside `jit`."""
     traced = trace(fun)
     return traced.out.unflatten(evaluate(without_dead_code(traced.jaxpr.jaxpr), traced.closure))
-
-
-def located(eqn: core.JaxprEqn, caller: core.JaxprEqn) -> core.JaxprEqn:
-    """`eqn`, at its caller's line if it has none, as inside the functions of `jax.numpy`."""
-    return eqn if source_line(eqn) else eqn.replace(source_info=caller.source_info)

@@ -14,7 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.extend.core import primitives
 
-from functad.core import compat, fill, only, rebind
+from functad.core import Loop, bind_loop, compat, fill, loop_p, only, rebind
 from functad.sparse._rewrite import Outcome, Probes, Rewrite, Rule, Sites, Value, below, within
 from functad.sparse._view import View, is_view
 from functad.tree import is_inexact
@@ -97,6 +97,41 @@ def _scan(rewrite: Rewrite, eqn: core.JaxprEqn, inputs: list[Value], probes: Pro
         del options["length"]
     state, (ys, corners) = lax.scan(step, carry.init, (xs, stacked), **options)
     return [*carry.fill(state), *ys], corners
+
+
+def _loop(
+    rewrite: Rewrite, eqn: core.JaxprEqn, inputs: list[Value], probes: Probes
+) -> Outcome | None:
+    """`fd.loop` and `fd.scan`, as `_scan` does it. The loop keeps its checkpoints."""
+    loop = Loop(**eqn.params)
+    if loop.recording is not None:  # A derivative has been taken, and its tape holds no rows.
+        return None
+    consts, state, xs = loop.split(inputs)
+    _, state_atoms, xs_atoms = loop.split(eqn.invars)
+    stacked = isinstance(probes, dict)
+
+    def shifted(corners: Sites, sign: int) -> Sites:
+        """A step that `until` skips gives zeros, so corners travel as offsets from padding."""
+        return {key: x + sign * rewrite.counts[key[-1]] for key, x in corners.items()}
+
+    def step(i: jax.Array, state: list[jax.Array], entry: tuple) -> tuple[list[jax.Array], Outcome]:
+        x, own = entry
+        outs, corners = rewrite.run(loop.body, [*consts, i, *state, *x], own if stacked else probes)
+        outs = rewrite.densify(eqn, outs, loop.body.jaxpr.outvars)
+        return outs[: loop.num_state], (outs[loop.num_state :], shifted(corners, -1))
+
+    def is_done(state: list[jax.Array]) -> jax.Array:
+        return rewrite.run(loop.until, [*consts, *state], None)[0][0]
+
+    last, (ys, corners) = bind_loop(
+        step,
+        rewrite.densify(eqn, state, state_atoms),
+        (rewrite.densify(eqn, xs, xs_atoms), probes if stacked else None),
+        loop.schedule,
+        until=loop.until and is_done,
+        bits=loop.bits,
+    )
+    return [*last, *ys], shifted(corners, 1)
 
 
 def untouched(rewrite: Rewrite, like: Sites) -> Sites:
@@ -227,6 +262,7 @@ def _or_zeros(primal: jax.Array, tangent: jax.Array | SymbolicZero | None) -> ja
 
 
 RULES: dict[str, Rule] = {
+    loop_p.name: _loop,
     primitives.remat_p.name: _checkpoint,
     "scan": _scan,
     "cond": _cond,

@@ -16,8 +16,7 @@ from typing import NamedTuple
 
 from jax.extend import core
 
-from functad.core import ELEMENTWISE, compat, evaluate
-from functad.sparse._broadcasts import located
+from functad.core import ELEMENTWISE, compat, evaluate, located
 from functad.sparse._sizes import surely_at_least
 from functad.tree import is_inexact
 

@@ -4,10 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
-from functad.core import loop_p
 from functad.sparse._control import RULES
 from functad.sparse._gradient import sparse_value_and_grad
-from functad.sparse._loop import loop_rule
 from functad.transforms import (
     Argnums,
     Method,
@@ -17,8 +15,6 @@ from functad.transforms import (
 from functad.tree import Selector
 
 P = ParamSpec("P")
-
-_RULES = {**RULES, loop_p.name: loop_rule}
 
 
 def value_and_grad(
@@ -48,7 +44,7 @@ def gradient_method(sparse: bool | Selector, *, merged: bool = True) -> Method:
     """How to differentiate for this `sparse=`. Unless `merged`, a table gets `Repeats`."""
     if sparse is False or sparse is None:
         return dense_gradient
-    return functools.partial(sparse_value_and_grad, sparse=sparse, rules=_RULES, merged=merged)
+    return functools.partial(sparse_value_and_grad, sparse=sparse, rules=RULES, merged=merged)
 
 
 def grad(

@@ -20,9 +20,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from functad.core import evaluate, rebind
+from functad.core import evaluate, located, rebind
 from functad.sparse import _broadcasts, _lookup, _view
-from functad.sparse._broadcasts import Broadcast, full, located, small
+from functad.sparse._broadcasts import Broadcast, full, small
 from functad.sparse._sharding import placed, under
 from functad.sparse._view import View, is_view
 

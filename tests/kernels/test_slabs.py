@@ -138,8 +138,7 @@ def test_so_does_a_loop_that_might_never_end():
     halve = lambda _, w: jax.lax.while_loop(lambda x: abs(x) > 1, lambda x: x / 2, 1 / w[0])
     for cell, expected in [(halve, True), (lambda _, w: 1 / w[0], False)]:
         (*_, eqn) = jax.make_jaxpr(fd.stencil(cell, radius=(0,)))(None, np.ones(3)).eqns
-        (call,) = eqn.params["call_jaxpr"].eqns
-        assert _lanes.needs_real_windows(split(call.params["cell"], (True,))) == expected
+        assert _lanes.needs_real_windows(split(eqn.params["spec"].cell, (True,))) == expected
 
 
 @pytest.mark.parametrize("backend", ["xla", "pallas"])

@@ -24,6 +24,7 @@ from functad.core import (
     equations,
     evaluate,
     fill,
+    has_linear_rule,
     jvp_jaxpr,
     only,
     pull_back,
@@ -112,6 +113,8 @@ def _values_only(cutter: Cutter) -> Cutter:
 
 def _check_zero(cutter: Cutter, eqn: Eqn, inputs: list[Value], backward: core.ClosedJaxpr) -> None:
     """Transposition overlooks a term that a rule adds whatever the cotangent, so test for one."""
+    if all(map(has_linear_rule, filter(_is_vjp, within(eqn)))):
+        return
     report = cutter.setting.report(
         f"a derivative rule in {_name(eqn)} gives a gradient where its cotangent is zero, which "
         "each tile would add again. Add that term to the loss instead"

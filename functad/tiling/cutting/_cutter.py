@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
-from functad.core import evaluate, located, rebind, report_if, wide, widen
+from functad.core import cast, evaluate, located, rebind, report_if, widen
 from functad.tiling.cutting._values import (
     Cut,
     Maker,
@@ -223,7 +223,7 @@ class Cutter:
         if name == "iota":
             return rebind(smaller, [])[0]
         (x,) = maker.inputs
-        return spread(x.array, lambda a: rebind(smaller, [a])[0], always=True)
+        return cast(rebind(smaller, [widen(x.array)])[0], aval.dtype)  # Its transpose is a sum.
 
     def _operand_to_cut(self, maker: Maker, place: Place) -> tuple[int, Place] | None:
         """An operand, and a place for it, with which the equation's result comes to lie at `place`.
@@ -249,17 +249,6 @@ class Cutter:
                 if landed[0]:
                     return n, guess
         return None
-
-
-def spread(x: Array, broadcast: Callable[[Array], Array], always: bool = False) -> Array:
-    """Broadcast a half-precision value in float32: going back, that is a sum over the patch.
-
-    Any other value is left for the operation that uses it to broadcast, unless `always`.
-    """
-    dtype = jax.typeof(x).dtype
-    if wide(dtype) != dtype:
-        return broadcast(widen(x)).astype(dtype)
-    return broadcast(x) if always else x
 
 
 def _guesses(shape: Sequence[int], place: Place) -> Iterator[Place]:

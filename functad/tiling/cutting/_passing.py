@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from functad.core import ELEMENTWISE, draws_by_batch, rebind
-from functad.tiling.cutting._cutter import Cutter, spread
+from functad.core import ELEMENTWISE, broadcast_wide, draws_by_batch, is_narrow, rebind
+from functad.tiling.cutting._cutter import Cutter
 from functad.tiling.cutting._values import (
     Cut,
     Value,
@@ -61,13 +61,11 @@ def with_params(eqn: Eqn, **changes: Any) -> Eqn:
 
 def pass_through(cutter: Cutter, eqn: Eqn, inputs: list[Value], passage: Passage) -> list[Value]:
     arrays, joint = lined_up(cutter, eqn, inputs, passage.operands, first_cut(inputs)[1])
-    if eqn.primitive.name in ELEMENTWISE:
+    if eqn.primitive.name in ELEMENTWISE:  # Going back, a broadcast is a sum over the patch.
         shape = jnp.broadcast_shapes(*map(jnp.shape, arrays))
         arrays = [
-            spread(array, lambda a: jnp.broadcast_to(a, shape))
-            if dim is None and x.moving
-            else array
-            for x, array, dim in zip(inputs, arrays, passage.operands, strict=True)
+            broadcast_wide(array, shape) if x.moving and is_narrow(array) else array
+            for x, array in zip(inputs, arrays, strict=True)
         ]
     # The parameters that spell out a shape.
     for name, dim in (("shape", passage.result), ("slice_sizes", passage.operands[0])):
