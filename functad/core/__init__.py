@@ -36,6 +36,7 @@ from functad.core._jaxpr import (
     trace,
     uses,
     within,
+    without_dead_code,
 )
 from functad.core._linearity import has_linear_rule
 from functad.core._loop import Loop, Schedule, bind_loop, loop_p
@@ -113,4 +114,5 @@ __all__ = [
     "widen",
     "with_wide_sums",
     "within",
+    "without_dead_code",
 ]

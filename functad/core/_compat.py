@@ -1,9 +1,11 @@
 """All that differs between the JAX releases we support. Ask what is present, not which version."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.extend import core
+from jax.interpreters import partial_eval
 
 
 def closed(jaxpr: Any) -> core.ClosedJaxpr:
@@ -32,6 +34,13 @@ def is_batched(x: object) -> bool:
     JAX has no public way to ask. If this wrongly said no, `out_axes=None` would raise.
     """
     return getattr(x, "batch_dim", None) is not None
+
+
+def def_dce_rule(
+    primitive: core.Primitive, rule: Callable[[list[bool], core.JaxprEqn], Any]
+) -> None:
+    """Register `rule(used results, eqn)`. Newer releases pass a further argument between the two."""
+    partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
 
 
 # The oldest GPU that Mosaic GPU compiles for. On an older one it aborts the process, so there is

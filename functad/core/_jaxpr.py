@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.core
 from jax.extend import core, source_info_util
+from jax.interpreters import partial_eval
 
 from functad.core import _compat as compat
 from functad.tree import Treedef, flatten, is_inexact
@@ -68,6 +69,17 @@ def _jaxprs_in(params: dict[str, object]) -> Iterator[core.Jaxpr]:
 def uses(eqn: core.JaxprEqn, *names: str) -> bool:
     """Whether the equation, or one inside it, applies a primitive with one of these names."""
     return any(e.primitive.name in names for e in within(eqn))
+
+
+def without_dead_code(
+    jaxpr: core.Jaxpr | core.ClosedJaxpr, used: Sequence[bool] | None = None
+) -> core.ClosedJaxpr:
+    """The jaxpr with the same inputs, computing only its `used` outputs: by default all."""
+    closed = compat.closed(jaxpr)
+    used = [True] * len(closed.out_avals) if used is None else used
+    return core.ClosedJaxpr(
+        partial_eval.dce_jaxpr(closed.jaxpr, used, instantiate=True)[0], closed.consts
+    )
 
 
 def source_line(eqn: core.JaxprEqn) -> str:

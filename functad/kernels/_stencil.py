@@ -17,7 +17,7 @@ from functad.kernels._cell import BOUNDARIES, Cell
 from functad.kernels._meshless import trace_without_mesh
 from functad.kernels._pass import Pass
 from functad.kernels._primitive import harmonize, stencil_p
-from functad.tree import Treedef, describe, flatten, is_traced
+from functad.tree import Treedef, describe, flatten, is_traced, refuse_changes
 
 MAX_WINDOW = 2**22  # Tracing a cell numbers every entry of its windows.
 BACKENDS = ("auto", "pallas", "xla")
@@ -182,7 +182,9 @@ def _trace_cell(
             jax.random.wrap_key_data(w, impl=jax.random.key_impl(x)) if _is_key(x) else w
             for w, x in zip(windows, fields, strict=True)
         ]
-        return fun(treedef.unflatten(leaves), *restored)
+        struct = treedef.unflatten(leaves)
+        with refuse_changes(struct, name, f"The cell {function_name(fun)}"):
+            return fun(struct, *restored)
 
     try:
         traced = trace_without_mesh(flat, [abstract(x) for x in leaves], windows)

@@ -91,10 +91,16 @@ class Backward:
 
     def _start(self, consts: Leaves, xs: Leaves, given: Leaves) -> Cotangents:
         """The cotangents before any step is reversed."""
-        blank = [jnp.zeros_like(x, wide(jax.typeof(x).dtype)) for x in consts]
-        blank += fill(given, [zeros(aval) for aval in state_types(self.loop)])
-        blank += [zeros(jax.typeof(x)) for x in xs]
-        return Cotangents(*self.loop.split(only(blank, self.active)))
+        on_consts, on_state, on_xs = self.loop.split(self.active)
+
+        def blank_sum(x: Array) -> Array:
+            return jnp.zeros_like(x, wide(jax.typeof(x).dtype))
+
+        return Cotangents(
+            jax.tree.map(blank_sum, only(consts, on_consts)),
+            fill(given, jax.tree.map(zeros, only(state_types(self.loop), on_state))),
+            jax.tree.map(lambda x: zeros(jax.typeof(x)), only(xs, on_xs)),
+        )
 
     def _finish(self, consts: Leaves, found: Cotangents) -> list[Array]:
         def narrow(total: Array, x: Array) -> Array:

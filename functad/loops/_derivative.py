@@ -30,6 +30,7 @@ from functad.core import (
     Loop,
     batch_through,
     bind_loop,
+    compat,
     evaluate,
     fill,
     jvp_through,
@@ -43,7 +44,7 @@ from functad.core import (
 from functad.loops._activity import Derivative, active_operands
 from functad.loops._backward import Backward
 from functad.loops._forward import state_types, ys_types
-from functad.loops._primitive import effects_of
+from functad.loops._primitive import drop_unused, effects_of
 from functad.loops._shortcut import shortcut
 from functad.loops._tape import Keep, Leaves, Tape, load, write, zeros
 
@@ -207,7 +208,7 @@ def _drop_unused(used: list[bool], eqn: core.JaxprEqn) -> tuple[list[bool], core
     if eqn.params["recording"] is not None or any(used[count:]):
         return [True] * len(eqn.invars), eqn
     values = _values_only(eqn)
-    needed, smaller = partial_eval.dce_rules[loop_p](used[:count], values)
+    needed, smaller = drop_unused(used[:count], values)
     return needed + [False] * (len(eqn.invars) - len(needed)), smaller
 
 
@@ -271,6 +272,6 @@ loop_jvp_p.def_effectful_abstract_eval(_types)
 ad.primitive_jvps[loop_jvp_p] = _second_jvp
 ad.primitive_transposes[loop_jvp_p] = _transpose
 batching.fancy_primitive_batchers[loop_jvp_p] = _batch
-partial_eval.dce_rules[loop_jvp_p] = _drop_unused
+compat.def_dce_rule(loop_jvp_p, _drop_unused)
 partial_eval.custom_partial_eval_rules[loop_jvp_p] = _split_known
 partial_eval.partial_eval_jaxpr_custom_rules[loop_jvp_p] = _split_for_checkpoint

@@ -19,6 +19,7 @@ from functad.core import (
     AxisData,
     Loop,
     batch_flat,
+    compat,
     evaluate,
     fill,
     gate,
@@ -49,7 +50,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list
     return transpose_through(lambda inputs: loop_p.bind(*inputs, **params), cotangents, operands)
 
 
-def _drop_unused(used: list[bool], eqn: core.JaxprEqn) -> tuple[list[bool], core.JaxprEqn | None]:
+def drop_unused(used: list[bool], eqn: core.JaxprEqn) -> tuple[list[bool], core.JaxprEqn | None]:
     if not any(used) and not eqn.effects:
         return [False] * len(eqn.invars), None
     loop = Loop(**eqn.params)
@@ -173,5 +174,5 @@ loop_p.def_expand(forward)
 loop_p.def_effectful_abstract_eval(_types)
 ad.primitive_transposes[loop_p] = _transpose
 batching.fancy_primitive_batchers[loop_p] = _batch
-partial_eval.dce_rules[loop_p] = _drop_unused
+compat.def_dce_rule(loop_p, drop_unused)
 partial_eval.custom_partial_eval_rules[loop_p] = _split_known

@@ -11,7 +11,16 @@ from jax.core import ShapedArray
 from jax.tree_util import keystr
 
 from functad.core import Traced, trace
-from functad.tree import DictNode, Node, PyTree, RecordNode, Treedef, describe, flatten
+from functad.tree import (
+    DictNode,
+    Node,
+    PyTree,
+    RecordNode,
+    Treedef,
+    describe,
+    flatten,
+    refuse_changes,
+)
 
 Step = Callable[[Array, PyTree, PyTree], tuple[PyTree, PyTree]]
 """`(i, state, x) -> (state, y)`, on structs."""
@@ -40,7 +49,8 @@ def trace_step(
 
     def flat(i: Array, state: list[Array], x: PyTree) -> tuple[list[Array], PyTree]:
         try:
-            new, y = step(i, treedef.unflatten(state), x)
+            with refuse_changes(x, "xs", "The body of this scan"):
+                new, y = step(i, treedef.unflatten(state), x)
         except _NEEDS_VALUE as error:
             error.add_note(
                 "One trace of a loop's body serves all steps, so Python and NumPy cannot see i or "

@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 
 import jax
 from jax.extend import core
-from jax.interpreters import partial_eval
 from jax.tree_util import keystr
 
-from functad.core import Traced, abstract, argument_name, function_name, trace
+from functad.core import Traced, abstract, argument_name, function_name, trace, without_dead_code
 from functad.tiling._volumes import is_volume, volume_type
-from functad.tree import PyTree, describe, flatten, node_of
+from functad.tree import PyTree, describe, flatten, node_of, refuse_changes
 
 Grid = tuple[int, ...]
 
@@ -44,7 +43,8 @@ class Invocation:
         if not self.whole.jaxpr.out_avals:
             raise TypeError(f"{self.name} returned no array. Return a value for each cell.")
         self.shared = [*self.whole.closure, *self.params]
-        self.jaxpr = _live(self.whole.jaxpr)
+        # An equation that reaches no result may do as it likes.
+        self.jaxpr = without_dead_code(self.whole.jaxpr)
         self.jaxpr_on = functools.cache(self._jaxpr_on)
 
     def grid(self, rank: int, guessed: bool = False) -> Grid:
@@ -77,7 +77,9 @@ class Invocation:
 
     def _trace(self, grid: Grid) -> Traced:
         def flat(params: list[jax.Array], volumes: list[jax.Array]) -> PyTree:
-            return self.f(self.params_def.unflatten(params), *self.volumes_def.unflatten(volumes))
+            struct = self.params_def.unflatten(params)
+            with refuse_changes(struct, argument_name(self.f, 0), f"The tiled {self.name}"):
+                return self.f(struct, *self.volumes_def.unflatten(volumes))
 
         types = [abstract(x, grid + x.shape[len(grid) :]) for x in self.types]
         return trace(flat, [abstract(x) for x in self.params], types)
@@ -85,7 +87,7 @@ class Invocation:
     def _jaxpr_on(self, grid: Grid) -> core.ClosedJaxpr:
         """The function traced on another grid. Only one that holds a callback needs this."""
         try:
-            return _live(self._trace(grid).jaxpr)
+            return without_dead_code(self._trace(grid).jaxpr)
         except (TypeError, ValueError, IndexError) as error:
             raise ValueError(
                 f"{self.name} holds a callback, so it must work on a grid of any size, but it "
@@ -96,9 +98,3 @@ class Invocation:
 
 def _is_volume_or_leaf(x: object) -> bool:
     return is_volume(x) or node_of(x) is None
-
-
-def _live(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
-    """Without the equations that reach no result, which may do as they like."""
-    used = [True] * len(jaxpr.out_avals)
-    return core.ClosedJaxpr(partial_eval.dce_jaxpr(jaxpr.jaxpr, used, True)[0], jaxpr.consts)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 from jax.typing import ArrayLike
 
-from functad.core import Traced, equations, trace
+from functad.core import Traced, equations, loop_p, trace
 from functad.transforms._linear import SomeArrays, linearize, push
 from functad.transforms._partition import Argnums, Extras, Partition, check_holomorphic, is_complex
 from functad.transforms._reverse_only import complaint
@@ -28,7 +28,7 @@ P = ParamSpec("P")
 Pass = Callable[[SomeArrays], list[jax.Array]]
 Blocks = list[list[jax.Array]]
 
-_LOOPS = ("scan", "while")
+_LOOPS = ("scan", "while", loop_p.name)
 
 
 def jacrev(

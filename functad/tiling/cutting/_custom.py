@@ -17,7 +17,7 @@ import jax
 from jax import Array, lax
 from jax.extend import core
 from jax.extend.core import primitives
-from jax.interpreters import ad, partial_eval
+from jax.interpreters import ad
 
 from functad.core import (
     compat,
@@ -32,6 +32,7 @@ from functad.core import (
     report_if,
     scatter,
     within,
+    without_dead_code,
 )
 from functad.tiling.cutting import _callbacks
 from functad.tiling.cutting._control import arrays_of, conformed, holding, joined
@@ -69,12 +70,9 @@ def _backward(eqn: Eqn, moving: Flags) -> core.ClosedJaxpr:
     trace = jax.make_jaxpr(
         lambda xs, cts: pull_back(functools.partial(rebind, eqn), xs, moving, cts)
     )
-    return _live(trace(_types(eqn.invars), only(results, list(map(is_inexact, results)))))
-
-
-def _live(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
-    used = [True] * len(jaxpr.out_avals)
-    return core.ClosedJaxpr(partial_eval.dce_jaxpr(jaxpr.jaxpr, used, True)[0], jaxpr.consts)
+    return without_dead_code(
+        trace(_types(eqn.invars), only(results, list(map(is_inexact, results))))
+    )
 
 
 def _forward(eqn: Eqn, moving: Flags, backward: core.ClosedJaxpr) -> core.ClosedJaxpr | None:
@@ -234,7 +232,7 @@ def _with_jvp(
     like = [*primal.results, *compress(primal.results, moved)]
 
     def cut_jvp(inner: Cutter, xs: list[Value], tangents: list[Value]) -> list[Value]:
-        found = conformed(inner, eqn, inner.run(_live(jvp), [*xs, *tangents]), like)
+        found = conformed(inner, eqn, inner.run(without_dead_code(jvp), [*xs, *tangents]), like)
         for x, other in zip(found, like, strict=True):
             if isinstance(other, Whole) and not other.fault and (isinstance(x, Cut) or x.fault):
                 raise NotLocal("a value that all cells share depends on the volume", certain=True)

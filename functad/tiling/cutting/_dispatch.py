@@ -10,9 +10,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
 from jax.extend.core import primitives
-from jax.interpreters import partial_eval
 
-from functad.core import ELEMENTWISE, Composite, check_p, expansion, is_custom, rebind
+from functad.core import (
+    ELEMENTWISE,
+    Composite,
+    check_p,
+    expansion,
+    is_custom,
+    rebind,
+    without_dead_code,
+)
 from functad.tiling.cutting import _callbacks, _control, _custom, _lookups, _passing, _sliding
 from functad.tiling.cutting._cutter import Cutter, Rule
 from functad.tiling.cutting._values import (
@@ -78,8 +85,7 @@ def cut_axis(
             f"axis of {setting.size}. Give a tile that spans that axis"
         )
     # Arrays of the whole volume's size were traced too, in case they were needed.
-    live, _ = partial_eval.dce_jaxpr(new.jaxpr, [True] * len(new.out_avals), instantiate=True)
-    return Findings(core.ClosedJaxpr(live, new.consts), max(margins), needs)
+    return Findings(without_dead_code(new), max(margins), needs)
 
 
 def _dispatch(cutter: Cutter, eqn: Eqn, inputs: list[Value]) -> list[Value]:
