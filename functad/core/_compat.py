@@ -39,7 +39,7 @@ def is_batched(x: object) -> bool:
 def def_dce_rule(
     primitive: core.Primitive, rule: Callable[[list[bool], core.JaxprEqn], Any]
 ) -> None:
-    """Register `rule(used results, eqn)`. Newer releases pass a further argument between the two."""
+    """Register `rule(used results, eqn)`. Newer releases pass one more argument in between."""
     partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
 
 
