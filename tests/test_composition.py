@@ -238,7 +238,7 @@ def test_right_or_refused_as_the_manual_says(capability, inner, outer):
     # One transform runs eagerly. A pair is compiled whole, which is quicker.
     run = jax.jit(f) if outer and capability != "tiled" else f
     if is_refused(capability, names):
-        with pytest.raises(TypeError, match=r"halved.*forward mode|The tiled"):
+        with pytest.raises(TypeError, match=r"(calls|through) halved|The tiled"):
             run(W, X)
     else:
         want = expected(plain, *(name for name in names if name not in ("jit", "checkpoint")))
