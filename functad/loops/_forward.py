@@ -1,5 +1,6 @@
 """A loop's forward pass in plain JAX: what its equation becomes when the program is compiled."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ from jax.core import ShapedArray
 from jax.extend import core
 from jax.typing import ArrayLike
 
-from functad.core import Loop, Schedule
+from functad.core import Loop, Schedule, mark_repeated
 from functad.loops._schedule import stride
 from functad.loops._tape import Leaves, Tape, blank_tape, read, save, write, zeros
 
@@ -40,6 +41,8 @@ def forward(*operands: Array, **params: Any) -> list[Array]:
     schedule = loop.schedule
     consts, first, xs = loop.split(operands)
     recording = loop.recording is not None
+    if recording:  # The backward pass computes every step again.
+        loop = dataclasses.replace(loop, body=mark_repeated(loop.body))
 
     def keep(tape: Any, slot: ArrayLike, state: Leaves) -> Tape:
         return tape._replace(buffers=save(loop.recording, tape.buffers, slot, state))

@@ -28,6 +28,7 @@ from functad.core import (
     source_line,
     trace,
     widen,
+    without_dead_code,
 )
 from functad.sparse import (
     Broadcast,
@@ -38,7 +39,6 @@ from functad.sparse import (
     finish_in_order,
     pruned,
     update_write,
-    without_dead_code,
 )
 
 _ADVICE = (
@@ -133,7 +133,7 @@ def update_by_rows(
         return update([given.get(i, x) for i, x in enumerate(inputs)])  # type: ignore
 
     traced = trace(on_whole_tables, {i: _whole_type(inputs[i]) for i in chosen})
-    jaxpr = without_dead_code(traced.jaxpr.jaxpr)
+    jaxpr = without_dead_code(traced.jaxpr).jaxpr
     num_grads = len(traced.out.unflatten(jaxpr.outvars)[0])
     merged: list[int] = []
 

@@ -37,7 +37,7 @@ from functad.seq._purity import refuse_writes, trace_pure
 from functad.seq._ragged import InnerList, is_ragged, ragged
 from functad.seq._values import lift
 from functad.seq._zip import spread
-from functad.tree import PyTree, Treedef, describe, flatten, is_tracer, show, unwrap, wrap
+from functad.tree import PyTree, Treedef, checked_wrap, describe, flatten, is_tracer, show, unwrap
 
 Step = Callable[[Any, Any], tuple[PyTree, PyTree]]
 
@@ -133,9 +133,9 @@ def _scan(step: Step, init: PyTree, lists: Lists) -> tuple[PyTree, Lists]:
         old = start.with_moving(moving)
         if lists.full:
             new, y = advance(old, slot)
-            return start.moving_of(new), wrap(y)
+            return start.moving_of(new), checked_wrap(y, "y")
         new, y = _forms.when(slot.live, trace(lambda: advance(old, slot)))
-        y = jax.tree.map(lambda x: zero_unless(slot.live, x), wrap(y))
+        y = jax.tree.map(lambda x: zero_unless(slot.live, x), checked_wrap(y, "y"))
         return start.moving_of(select([slot.live], [new, old], "The steps of seq.scan")), y
 
     moving = only(start.leaves, start.moving)

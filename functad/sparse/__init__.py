@@ -1,7 +1,7 @@
 """Gradients of a table that hold only the rows which the loss looked up."""
 
 from functad.sparse import _broadcasts as broadcasts
-from functad.sparse._broadcasts import Broadcast, pruned, without_dead_code
+from functad.sparse._broadcasts import Broadcast, pruned
 from functad.sparse._grad import grad, gradient_method, value_and_grad
 from functad.sparse._order import Write, finish_in_order
 from functad.sparse._rows import Rows
@@ -20,5 +20,4 @@ __all__ = [
     "pruned",
     "update_write",
     "value_and_grad",
-    "without_dead_code",
 ]

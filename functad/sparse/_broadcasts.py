@@ -12,9 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
-from jax.interpreters import partial_eval
 
-from functad.core import ELEMENTWISE, evaluate, rebind, trace
+from functad.core import ELEMENTWISE, evaluate, rebind, trace, without_dead_code
 from functad.sparse._sharding import varying_alike
 from functad.tree import PyTree
 
@@ -60,12 +59,6 @@ def elementwise(eqn: core.JaxprEqn, inputs: Sequence[jax.Array]) -> jax.Array:
     shape = jnp.broadcast_shapes(*map(jnp.shape, inputs))
     alike = varying_alike([jnp.broadcast_to(x, shape) if jnp.ndim(x) else x for x in inputs])
     return rebind(eqn, alike)[0]
-
-
-def without_dead_code(jaxpr: core.Jaxpr, used: Sequence[bool] | None = None) -> core.Jaxpr:
-    """The jaxpr with the same inputs, computing only its `used` outputs: by default all."""
-    used = [True] * len(jaxpr.outvars) if used is None else used
-    return partial_eval.dce_jaxpr(jaxpr, used, instantiate=True)[0]
 
 
 def pruned(fun: Callable[[], PyTree]) -> PyTree:

@@ -121,7 +121,7 @@ def _loop(
         return outs[: loop.num_state], (outs[loop.num_state :], shifted(corners, -1))
 
     def is_done(state: list[jax.Array]) -> jax.Array:
-        return rewrite.run(loop.until, [*consts, *state], None)[0][0]
+        return rewrite.run(loop.until, [*consts, *state], None)[0][0]  # type: ignore
 
     last, (ys, corners) = bind_loop(
         step,

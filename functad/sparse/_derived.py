@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from jax.extend import core
 
-from functad.core import ELEMENTWISE, compat, evaluate, located
+from functad.core import ELEMENTWISE, compat, evaluate, located, loop_p
 from functad.sparse._sizes import surely_at_least
 from functad.tree import is_inexact
 
@@ -150,6 +150,9 @@ def _bodies(eqn: core.JaxprEqn, inputs: list[Forms]) -> list[tuple[Body, list[Fo
         return [(eqn.params["body_jaxpr"], inputs[eqn.params["cond_nconsts"] :])]
     if name == "cond":
         return [(branch, inputs[1:]) for branch in eqn.params["branches"]]
+    if eqn.primitive is loop_p:  # Its body takes the step's number after the consts.
+        count = eqn.params["num_consts"]
+        return [(eqn.params["body"], [*inputs[:count], {}, *inputs[count:]])]
     if name.startswith("scatter"):  # Its jaxpr only says how two entries are combined.
         return []
     bodies = [x for x in eqn.params.values() if isinstance(x, Body)]

@@ -12,8 +12,18 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from functad.core import Traced, fill, is_custom, only, source_line, trace, warn, wide
-from functad.sparse._broadcasts import pruned, without_dead_code
+from functad.core import (
+    Traced,
+    fill,
+    is_custom,
+    only,
+    source_line,
+    trace,
+    warn,
+    wide,
+    without_dead_code,
+)
+from functad.sparse._broadcasts import pruned
 from functad.sparse._derived import looked_up
 from functad.sparse._merge import Term
 from functad.sparse._order import wait_for
@@ -177,7 +187,7 @@ def _settle_tables(program: _Program, part: Partition, selected: bool) -> Sites:
     meant = [n for n in whole if selected or n in indexed]
     if meant:
         # A metric may read all of a table, since no gradient passes through `aux`.
-        loss_alone = without_dead_code(jaxpr, [n == 0 for n in range(len(jaxpr.outvars))])
+        loss_alone = without_dead_code(jaxpr, [n == 0 for n in range(len(jaxpr.outvars))]).jaxpr
         by_loss, _ = program.survey(loss_alone)
         whole = {
             n: by_loss.get(n, eqn) for n, eqn in whole.items() if n in by_loss or n not in meant
@@ -208,7 +218,7 @@ def _whole_use(name: str, eqn: core.JaxprEqn) -> tuple[str, str]:
     if is_custom(eqn) or eqn.primitive.name == "shard_map":
         return use, (
             "Lookups cannot be followed into a custom_vjp, the closure of a custom_jvp, a "
-            "shard_map, or an fd.loop under vmap. Look the rows up outside it, and pass those in."
+            "shard_map. Look the rows up outside it, and pass those in."
         )
     if eqn.primitive.name == "pvary":
         return use, (

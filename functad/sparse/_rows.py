@@ -74,6 +74,7 @@ class Rows(Whole):
     shape: tuple[int, ...]
 
     functad_node = _RowsNode
+    functad_guarded = True  # `fd.tree.wrap` leaves it whole.
     __array_ufunc__ = None  # So that a NumPy scalar on the left defers to `__rmul__`.
     _is_merged = False  # True only if it is known to be.
 

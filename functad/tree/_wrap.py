@@ -25,7 +25,7 @@ class _WrappedNode(Node):
         return [unwrap(x)], None
 
     def build(self, aux: None, children: list[PyTree]) -> "Wrapped":
-        return self.cls._of(*flatten(children[0]))
+        return self.cls._of(*flatten(children[0], _guards_itself))
 
     def keys(self, aux: None) -> Sequence[Key]:
         return [None]
@@ -68,8 +68,13 @@ class Wrapped:
         return f"wrap({unwrap(self)!r})"
 
 
+def _guards_itself(x: object) -> bool:
+    """Whether JAX must take this apart itself, as `Rows`, whose own leaves refuse arithmetic."""
+    return getattr(type(x), "functad_guarded", False)
+
+
 def _restore(cls: type[Wrapped], tree: PyTree) -> Wrapped:
-    return cls._of(*flatten(tree))
+    return cls._of(*flatten(tree, _guards_itself))
 
 
 def _register(cls: type[Wrapped]) -> None:
@@ -98,7 +103,7 @@ def wrap(tree: PyTree) -> Wrapped:
     >>> fd.tree.unwrap(jax.tree.map(lambda x: 2 * x, wrapped))
     namespace(w=3.0, name='a')
     """
-    return Wrapped._of(*flatten(tree))
+    return Wrapped._of(*flatten(tree, _guards_itself))
 
 
 def unwrap(wrapped: Wrapped) -> PyTree:

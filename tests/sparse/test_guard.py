@@ -225,3 +225,12 @@ def test_an_optimiser_runs_inside_shard_map(to):
     got = per_device(step, P("x") if to == "varying" else P())(IDS.ravel())
     want = E + ADAM.update(each()[1].sum(0), ADAM.init(E))[0]
     np.testing.assert_allclose(got[:N], want, atol=1e-5)
+
+
+def test_wrapped_rows_keep_their_guard():
+    (a, *_), dense = each()
+    wrapped = fd.jit(lambda x: x)(jax.jit(lambda x: x)(fd.tree.wrap({"e": a, "name": "a"})))
+    assert_stands_for(fd.tree.unwrap(wrapped)["e"], dense[0])
+    assert list(fd.tree.to_dict(wrapped)) == ["['e'].indices", "['e'].values"]
+    with pytest.raises(TypeError, match="cannot compute with Rows"):
+        optax.tree.norm(wrapped)

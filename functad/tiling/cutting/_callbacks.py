@@ -30,7 +30,14 @@ from functad.tiling.cutting._values import (
 )
 
 Eqn = core.JaxprEqn
-_CALLBACKS = ("pure_callback", "io_callback", "buffer_callback", "ffi_call", "pallas_call")
+_CALLBACKS = (
+    "pure_callback",
+    "io_callback",
+    "buffer_callback",
+    "ffi_call",
+    "pallas_call",
+    "functad_torch",
+)
 
 twin_p = Composite("functad_twin")
 """A twin with its number, by which the cut along the next axis finds the next twin."""
