@@ -15,6 +15,7 @@ PROMISES = {
     "molecules.py": [(r"Test RMSE: ([\d.]+)", 0, 0.75), (r"Compiles of the step: (\d+)", 1, 3)],
     "ratings.py": [(r"test RMSE ([\d.]+)", 0, 1.23)],
     "mri.py": [(r"held-out Dice ([\d.]+)", 0.92, 1)],
+    "waves.py": [(r"that is left: ([\d.]+)", 0, 0.1)],
     "distributed.py": [(r"volume: .* on (\d) devices", 4, 4)],
 }
 

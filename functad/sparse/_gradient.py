@@ -217,7 +217,7 @@ def _whole_use(name: str, eqn: core.JaxprEqn) -> tuple[str, str]:
     use = f"{name} is used whole by `{eqn.primitive.name}` at {line}"
     if is_custom(eqn) or eqn.primitive.name == "shard_map":
         return use, (
-            "Lookups cannot be followed into a custom_vjp, the closure of a custom_jvp, a "
+            "Lookups cannot be followed into a custom_vjp, the closure of a custom_jvp or a "
             "shard_map. Look the rows up outside it, and pass those in."
         )
     if eqn.primitive.name == "pvary":

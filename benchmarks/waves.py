@@ -1,0 +1,88 @@
+"""The gradient of the wave example's misfit for one shot, with a source and receivers at each step.
+
+The peer is a two-level `lax.scan` on shifted slices: an outer scan over checkpointed inner ones. It
+is tried with several splits and forms of the step, and the fastest counts. `fd.scan` gets as many
+checkpoints as fit in that one's memory.
+"""
+
+import argparse
+import pathlib
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from _harness import machine, race, table, temp_bytes
+from jax import lax
+
+import functad as fd
+
+sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
+import waves
+
+
+def two_level(speed, source, steps, inner, recompute):
+    """`waves.listen` in plain JAX. With `recompute`, the inner scan keeps only its states."""
+    friction, receivers = waves.sponge(len(speed)), waves.ring(len(speed), 32)
+
+    def step(state, push):
+        now, before = state
+        u = jnp.pad(now, 1)
+        curvature = u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:] - 4 * now
+        new = (2 - friction) * now - (1 - friction) * before + speed**2 * curvature
+        new = new.at[*source].add(push)
+        return (new, now), new[*receivers]
+
+    step = jax.checkpoint(step, prevent_cse=False) if recompute else step
+    piece = jax.checkpoint(lambda state, pushes: lax.scan(step, state, pushes), prevent_cse=False)
+    silence = jnp.zeros_like(speed)
+    _, traces = lax.scan(piece, (silence, silence), waves.pulse(steps).reshape(-1, inner))
+    return traces.reshape(steps, -1)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", type=int, default=256)
+    parser.add_argument("--steps", type=int, default=600)
+    args = parser.parse_args()
+    print(machine())
+    speed, source = jnp.asarray(waves.true_speed(args.size)), waves.ring(args.size, 1, 0.37)[:, 0]
+
+    def gradient(listen, *options):
+        misfit = lambda speed: jnp.sum(listen(speed, source, args.steps, *options) ** 2)
+        return fd.jit(fd.grad(misfit))
+
+    root = args.steps**0.5
+    splits = [n for n in range(2, args.steps) if args.steps % n == 0 and root / 2 <= n <= 2 * root]
+    peers = {
+        f"lax.scan, {args.steps // n} x {n}{', steps recomputed' * again}": gradient(
+            two_level, n, again
+        )
+        for n in splits[:: max(1, len(splits) // 4)]
+        for again in (False, True)
+    }
+    trial = race({name: lambda f=f: f(speed) for name, f in peers.items()}, 0.1, rounds=3)
+    best = min(trial, key=trial.get)
+    allowed = temp_bytes(peers[best], speed)
+
+    memory = lambda count: temp_bytes(gradient(waves.listen, count), speed)
+    count = 2 + (allowed - memory(2)) // (memory(3) - memory(2))
+    while memory(count) > allowed:
+        count -= 1
+    ours = f"fd.scan, {count} checkpoints"
+    contenders = {ours: gradient(waves.listen, count), best: peers[best]}
+    got, want = (f(speed) for f in contenders.values())
+    assert np.linalg.norm(got - want) < 1e-3 * np.linalg.norm(want)
+    times = race({name: lambda f=f: f(speed) for name, f in contenders.items()}, 3.0)
+    table(
+        f"Gradient of {args.steps} wave steps on {args.size}^2 cells",
+        ("", "ms", "time / functad's", "temporary MB"),
+        [
+            (name, 1e3 * times[name], times[name] / times[ours], temp_bytes(f, speed) / 1e6)
+            for name, f in contenders.items()
+        ],
+    )
+
+
+if __name__ == "__main__":
+    main()
