@@ -9,7 +9,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 ANYWHERE = ["ragged", "jacobians", "sparse", "bridge"]
-CPU = ["stencils", "loops", "waves", "tiled", "sharded_table", "sharded_volume"]
+CPU = ["stencils", "loops", "inversion", "tiled", "sharded_table", "sharded_volume"]
 GPU = ["stencils_gpu"]
 
 
