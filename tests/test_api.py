@@ -122,9 +122,9 @@ def test_only_these_names_are_exported():
 LAYERS = [
     {"tree"},
     {"core"},
-    {"transforms"},
+    {"transforms", "codegen"},
     {"seq", "sparse", "kernels", "loops"},
-    {"optim", "tiling", "interop"},
+    {"optim", "tiling", "interop", "jacobians"},
     {"__init__"},
 ]
 

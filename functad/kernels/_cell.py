@@ -19,10 +19,6 @@ from functad.core import Carrier
 BOUNDARIES = ("zero", "edge", "reflect", "wrap")
 
 
-class Unsupported(NotImplementedError):
-    """A backend cannot compile this cell. The message names the operation or the size."""
-
-
 @dataclasses.dataclass(frozen=True)
 class Cell(Carrier):
     """A function of one cell, traced.

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from functad.codegen import Unsupported
 from functad.core import draws_by_batch, fill, only, warn
-from functad.kernels._cell import Cell, Unsupported
+from functad.kernels._cell import Cell
 from functad.kernels._halos import Cropped
 from functad.kernels._pass import Pass
 from functad.kernels._xla import Xla

@@ -20,9 +20,9 @@ from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, 
 from jax.extend import core, source_info_util
 from jax.sharding import NamedSharding, PartitionSpec
 
+from functad.codegen import Unsupported
 from functad.core import compat, evaluate, widen
 from functad.kernels import _dispatch
-from functad.kernels._cell import Unsupported
 from functad.kernels._halos import Halo
 from functad.kernels._meshless import NO_MESH
 from functad.kernels._pass import Axes, Pass

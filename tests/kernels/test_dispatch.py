@@ -6,8 +6,8 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 import functad as fd
+from functad.codegen import Unsupported
 from functad.kernels import pallas
-from functad.kernels._cell import Unsupported
 
 # Triton, on the releases that still use it, says that it is deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -17,11 +17,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from functad.codegen import Node, needed, too_large, widened
 from functad.kernels._cell import Cell
 from functad.kernels.pallas import _plan, _scalarize
 from functad.kernels.pallas._body import Kernel, Target, check_size, run
 from functad.kernels.pallas._forward import named
-from functad.kernels.pallas._graph import Node, needed, too_large, widened
 from functad.kernels.pallas._sites import Cut, Halo, Offset, Sites, Slab, shifted
 
 _MAX_SUMS = 1_024

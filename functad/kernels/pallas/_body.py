@@ -16,8 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from functad.kernels._cell import Unsupported
-from functad.kernels.pallas._graph import BOOL, COMPARISONS, INT, Node, is_float, needed, widened
+from functad.codegen import BOOL, COMPARISONS, INT, Node, Unsupported, is_float, needed, widened
 
 LANES = 128  # Threads in the smallest block.
 MAX_ELEMENTS = 2**31 - 2**20  # Offsets are 32-bit, and the last block may run past the end.

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from functad.codegen import needed, too_large
 from functad.kernels._cell import Cell
 from functad.kernels.pallas import _plan, _scalarize
 from functad.kernels.pallas._body import Target, check_size, run
-from functad.kernels.pallas._graph import needed, too_large
 from functad.kernels.pallas._sites import Sites
 
 _MAX_OPERATIONS = 6_000

@@ -18,9 +18,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu, llvm, math, memref
 
+from functad.codegen import INT, LIBRARY, is_float
 from functad.kernels.pallas._body import LANES, Body, Target
-from functad.kernels.pallas._elementwise import LIBRARY
-from functad.kernels.pallas._graph import INT, is_float
 
 _WARP = 32
 

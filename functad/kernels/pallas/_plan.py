@@ -5,10 +5,9 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
+from functad.codegen import BOOL, LIBRARY, Node, is_float, needed
 from functad.kernels._cell import Cell
 from functad.kernels.pallas._body import MAX_ELEMENTS, Kernel, Target
-from functad.kernels.pallas._elementwise import LIBRARY
-from functad.kernels.pallas._graph import BOOL, Node, is_float, needed
 from functad.kernels.pallas._sites import Offset, Sites
 
 MAX_SUMS = 64  # Running sums that a thread keeps in registers.

@@ -13,9 +13,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from functad.codegen import BOOL, INT, Graph, Node, copy, widened
 from functad.kernels._cell import Cell
 from functad.kernels.pallas._body import LANES, Kernel
-from functad.kernels.pallas._graph import BOOL, INT, Graph, Node, copy, widened
 
 Offset = tuple[int, ...]
 Slab = tuple[int, int, int]  # An axis, a start and a size.

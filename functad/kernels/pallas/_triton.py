@@ -10,9 +10,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from functad.kernels._cell import Unsupported
+from functad.codegen import Node, Unsupported
 from functad.kernels.pallas._body import Body, Target
-from functad.kernels.pallas._graph import Node
 
 # Triton lacks erf and erfc. This fit to log(erfc(x) exp(x^2) / t), in t = 1 / (1 + x / 2), is from
 # Numerical Recipes (section 6.2), and is good to 1.2e-7.

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from jax import lax
 
+from functad.codegen import Unsupported
 from functad.core import compat, equations
 from functad.kernels import pallas
-from functad.kernels._cell import Unsupported
 from functad.kernels.pallas import _targets
 from functad.kernels.pallas._mosaic import Mosaic
 from tests.kernels.pallas.cases import CASES, NETWORK, PRODUCT, Case, both_passes, triton

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from functad.kernels.pallas._graph import BOOL, INT, Node, is_float
+from functad.codegen._graph import BOOL, INT, Node, is_float
 
 # Functions that the target's maths library supplies, by their names in `jax.lax`.
 LIBRARY = (

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from functad.core import source_line
-from functad.kernels._cell import Unsupported
 
 BOOL, INT = np.dtype(bool), np.dtype(np.int32)
 COMPARISONS = ("eq", "lt", "le")
@@ -30,6 +29,10 @@ _FOLD: dict[str, Callable[..., Any]] = {
     "div": lambda a, b: a / b if is_float(a.dtype) else (a - np.fmod(a, b)) // b,
     "convert": lambda a: a,
 }
+
+
+class Unsupported(NotImplementedError):
+    """A backend cannot compile this cell. The message names the operation or the size."""
 
 
 def is_float(dtype: Any) -> bool:

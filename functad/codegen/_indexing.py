@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from functad.kernels.pallas._graph import BOOL, INT, Graph, Node, array, lacking
+from functad.codegen._graph import BOOL, INT, Graph, Node, array, lacking
 
 # The places at which a window may start, each with the condition on which it does.
 Starts = list[tuple[tuple[int, ...], Node]]
