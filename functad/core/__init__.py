@@ -40,7 +40,14 @@ from functad.core._jaxpr import (
 )
 from functad.core._linearity import has_linear_rule
 from functad.core._loop import Loop, Schedule, bind_loop, loop_p
-from functad.core._names import argument_name, call_naming, function_name, resolve_argnums, warn
+from functad.core._names import (
+    argument_name,
+    call_naming,
+    function_name,
+    resolve_argnums,
+    warn,
+    wraps,
+)
 from functad.core._primitives import ELEMENTWISE, draws_by_batch
 from functad.core._program import ByValue, Program, is_custom, lift_literals, snapshot
 from functad.core._repeat import mark_repeated
@@ -115,4 +122,5 @@ __all__ = [
     "with_wide_sums",
     "within",
     "without_dead_code",
+    "wraps",
 ]

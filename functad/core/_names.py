@@ -1,18 +1,37 @@
 """Point errors and warnings at the user's own argument names and lines."""
 
+import functools
 import inspect
-import operator
 import os
+import types
 import warnings
 from collections.abc import Callable, Sequence
+from numbers import Integral
+from typing import Any, TypeVar
 
 import jax
 from jax.tree_util import KeyPath, keystr
 
+Wrapper = TypeVar("Wrapper", bound=Callable[..., object])
+
 
 def function_name(fun: Callable[..., object]) -> str:
     """The name of a function, or of the class of a callable object."""
-    return getattr(fun, "__name__", type(fun).__name__)
+    name = getattr(fun, "__name__", None)
+    return name if isinstance(name, str) else type(fun).__name__
+
+
+def wraps(fun: Callable[..., object]) -> Callable[[Wrapper], Wrapper]:
+    """As `functools.wraps`, for any callable. It copies no attributes, which may be arrays."""
+    # An Equinox module that has been rebuilt may have a placeholder for each of these.
+    names = [
+        name
+        for name in ("__module__", "__name__", "__qualname__", "__doc__")
+        if isinstance(getattr(fun, name, None), str)
+    ]
+    if isinstance(fun, types.FunctionType):
+        names = functools.WRAPPER_ASSIGNMENTS
+    return functools.partial(functools.update_wrapper, wrapped=fun, assigned=names, updated=())  # type: ignore
 
 
 def _positional_names(fun: Callable[..., object]) -> list[str]:
@@ -48,13 +67,13 @@ def call_naming(fun: Callable[..., object]) -> Callable[[KeyPath], str]:
 
 def resolve_argnums(argnums: int | Sequence[int], count: int, option: str) -> tuple[int, ...]:
     """Positions of arguments, made positive and checked against a call with `count` of them."""
-    given = argnums if isinstance(argnums, tuple | list) else (argnums,)
-    if not all(hasattr(n, "__index__") and -count <= operator.index(n) < count for n in given):  # type: ignore
+    given: list[Any] = list(argnums) if isinstance(argnums, tuple | list) else [argnums]
+    if not all(isinstance(n, Integral) and -count <= int(n) < count for n in given):
         raise TypeError(
             f"{option}={argnums!r} does not fit a call with {count} positional arguments. "
             "Give positions as integers, and pass those arguments by position."
         )
-    numbers = tuple(operator.index(n) % count for n in given)  # type: ignore
+    numbers = tuple(int(n) % count for n in given)
     if len(set(numbers)) != len(numbers):
         raise ValueError(f"{option}={argnums!r} names an argument twice. Name each once.")
     return numbers

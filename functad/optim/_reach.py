@@ -14,7 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import partial_eval
 from jax.typing import ArrayLike
 
-from functad.core import evaluate, function_name, warn
+from functad.core import evaluate, function_name, warn, wraps
 from functad.transforms import (
     Arguments,
     Method,
@@ -46,7 +46,7 @@ def checked_gradient(
     warned = False
 
     def with_tap(tap: Tap, arguments: Arguments) -> tuple[PyTree, PyTree]:
-        @functools.wraps(loss, updated=())
+        @wraps(loss)
         def tapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
             value, aux = split_aux(loss, loss(*args, **kwargs), has_aux)
             value = check_scalar(loss, value)

@@ -96,7 +96,7 @@ def train_step(
     ) -> tuple[PyTree, PyTree, PyTree, Callable[[PyTree], jax.Array]]:
         """The parameters as the loss left them, its result, its gradient, and the loss itself."""
         arguments = params, (batch, keywords)
-        start = wrap(arguments) if mutable_objects(arguments) else None
+        start = wrap(arguments) if jit or mutable_objects(arguments) else None
         working = _working_copy(params, (batch, keywords))
         value, grads = gradient(working, *batch, **keywords)
         if working is not params:
@@ -185,8 +185,9 @@ def _line_search_loss(
 ) -> Callable[[PyTree], jax.Array]:
     """The loss of this batch as a function of the parameters alone.
 
-    With NNX objects, `start` holds the parameters and batch as they were before the step. Every
-    evaluation begins from that state, and so draws the same dropout masks. Its changes are dropped.
+    `start` holds the parameters and batch as they were before the step, unless the batch must stay
+    untouched. Every evaluation gets a new copy of those. So it draws the same dropout masks, and
+    finds an Equinox `State` unused.
     """
 
     def value_fn(trial: PyTree) -> jax.Array:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
+from functad.core import wraps
 from functad.sparse._control import RULES
 from functad.sparse._gradient import sparse_value_and_grad
 from functad.transforms import (
@@ -84,7 +85,7 @@ def grad(
         f, argnums, has_aux, holomorphic, allow_int, wrt=wrt, frozen=frozen, sparse=sparse
     )
 
-    @functools.wraps(f, updated=())
+    @wraps(f)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> Any:
         value, gradient = both(*args, **kwargs)
         return (gradient, value[1]) if has_aux else gradient

@@ -1,4 +1,9 @@
-"""JAX's transforms, over structs."""
+"""JAX's transforms, over structs.
+
+Each one flattens its arguments (see `functad/tree`), gives JAX a function of the traced leaves, and
+builds structs from the results. `_partition.py` does that for the derivatives, and `_compiler.py`
+for `jit` and `checkpoint`.
+"""
 
 from functad.transforms._bound import BoundState
 from functad.transforms._check import check_grads

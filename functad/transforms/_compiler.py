@@ -9,8 +9,10 @@ was traced. Equality of treedefs gives that for the arguments, and `BoundState` 
 bound method.
 """
 
+import contextlib
 import dataclasses
 import inspect
+import types
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -72,6 +74,9 @@ class Prepared(NamedTuple):
 class Compiler:
     """Compiles and runs one function of structs. A subclass says how to call `jax.jit`."""
 
+    compiles = True
+    """False for a transform that only traces, so that a new trace is no cause for alarm."""
+
     def __init__(self, function: Callable[[], Any], bound: BoundState) -> None:
         """`function()` gives the user's function, so that it may be held by a weak reference."""
         self.function = function
@@ -93,13 +98,13 @@ class Compiler:
         arguments = args, kwargs
         objects: list[Mutable] = []
         leaves, treedef = flatten(arguments, None, self.name, objects=objects)
-        key = self._key(treedef)
+        key = treedef if self._bound is None else self._key(treedef)
         try:
             variant = self._variants.get(key)
-        except TypeError:  # A static leaf is unhashable. The check below names it.
+        except TypeError:  # A static leaf is unhashable. If that is an error, the check names it.
             variant = None
         if variant is None:
-            treedef.check_static(self.name)
+            treedef.check_static(self.name, hashable=self.compiles)
             variant = Variant(None, (), treedef)
             flat = self._flat_function(variant, treedef)
             variant.jitted, variant.donated = self.compile(flat, treedef, leaves, arguments)
@@ -123,7 +128,8 @@ class Compiler:
     def _remember(self, key: Hashable, variant: Variant) -> None:
         if len(self._variants) >= _MAX_VARIANTS:
             self._variants.pop(next(iter(self._variants)), None)
-        self._variants[key] = variant
+        with contextlib.suppress(TypeError):  # Without a hash, every call is traced anew.
+            self._variants[key] = variant
 
     def _flat_function(self, variant: Variant, treedef: Treedef) -> Flat:
         # Weak references, or a cycle would keep the programs and their constants alive.
@@ -140,9 +146,12 @@ class Compiler:
     ) -> tuple[Wrapped, Changes | None]:
         treedef = variant.latest
         before = treedef.facts(self.name) if treedef.watched else {}
-        self._history.add(treedef, leaves, before | (self._bound.facts() if self._bound else {}))
+        if self.compiles:
+            self._history.add(
+                treedef, leaves, before | (self._bound.facts() if self._bound else {})
+            )
         result, changes = call_on_copies(self.apply, treedef, leaves)
-        result._treedef.check_static("result")
+        result._treedef.check_static("result", hashable=self.compiles)
 
         # The function may have filled a cache or a log in a static object. That is no reason to
         # compile again, so the new state selects this variant too. An attribute of an argument
@@ -150,6 +159,24 @@ class Compiler:
         if (before or self._bound) and _only_added(before, treedef.facts(self.name)):
             self._remember(self._key(treedef.refreshed()), variant)
         return result, changes
+
+
+_SHARED: weakref.WeakKeyDictionary[Callable, dict[Hashable, Compiler]] = weakref.WeakKeyDictionary()
+
+
+def shared_compiler(
+    kind: Callable[..., Compiler], f: Callable[..., PyTree], options: PyTree
+) -> Compiler:
+    """`kind(function, bound, options)`. As in JAX, two wrappers of a function share one."""
+    bound = BoundState(f)
+    if bound or not isinstance(f, types.FunctionType):
+        return kind(lambda: f, bound, options)
+    leaves, treedef = flatten(options)
+    key = kind, tuple(leaves), treedef
+    compilers = _SHARED.setdefault(f, {})
+    if key not in compilers:
+        compilers[key] = kind(weakref.ref(f), bound, options)
+    return compilers[key]
 
 
 def call_on_copies(

@@ -11,7 +11,6 @@ tracer goes through those three, and the rules close over none.
 """
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -19,7 +18,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import jax
 from jax.tree_util import KeyPath, keystr
 
-from functad.core import argument_name, fill, function_name
+from functad.core import argument_name, fill, function_name, wraps
 from functad.transforms._static import Chosen
 from functad.transforms._tangents import Frame
 from functad.tree import PyTree, Treedef, describe, flatten, is_traced, is_tracer, refuse_changes
@@ -39,9 +38,18 @@ class CustomFunction(Generic[P, R]):
         nondiff_argnums: Sequence[int] = (),
         nondiff_argnames: Sequence[str] = (),
     ) -> None:
-        functools.update_wrapper(self, f, updated=())  # type: ignore
+        wraps(f)(self)  # type: ignore
         self._fun = f
         self._constant = Chosen.of(f, nondiff_argnums, nondiff_argnames, "nondiff")
+
+    def __getattr__(self, name: str) -> Any:
+        # As in JAX, stacked decorators let the inner one's rules be set too, such as `def_vmap`.
+        if name.startswith("def"):
+            return getattr(self._fun, name)
+        raise AttributeError(name)
+
+    def __repr__(self) -> str:
+        return f"<fd.{type(self).__name__} of {function_name(self._fun)}>"
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else jax.tree_util.Partial(self, instance)

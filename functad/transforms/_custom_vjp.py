@@ -124,7 +124,8 @@ def _backward(call: Invocation, rules: _Rules) -> Callable[..., Any]:
                 f"returned {describe(found)}. Give None for an argument without one, and write "
                 "(gradient,) for a single argument."
             )
-        return saved.inputs.read(tuple(found), call.avals, name), None, None
+        # JAX lets a rule return a wider float than its argument, as in mixed precision.
+        return saved.inputs.read(tuple(found), call.avals, name, any_precision=True), None, None
 
     return named(backward, f"{call.name}_bwd")
 

@@ -4,7 +4,6 @@
 so with its own `Method`: the step that differentiates a function of a flat list of arrays.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from functad.core import wraps
 from functad.transforms._loss import check_scalar
 from functad.transforms._mesh import with_auto_axes
 from functad.transforms._partition import Argnums, Extras, Partition, check_holomorphic
@@ -44,7 +44,7 @@ def differentiate(
     options = {"has_aux": has_aux, "wrt": wrt, "frozen": frozen, "allow_int": allow_int}
 
     @with_auto_axes
-    @functools.wraps(f, updated=())
+    @wraps(f)
     def wrapped(*args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
         part = Partition(f, args, argnums, kwargs, **options)
 

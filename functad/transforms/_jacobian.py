@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 from jax.typing import ArrayLike
 
-from functad.core import Traced, equations, loop_p, trace
+from functad.core import Traced, equations, loop_p, trace, wraps
 from functad.transforms._linear import SomeArrays, linearize, push
 from functad.transforms._partition import Argnums, Extras, Partition, check_holomorphic, is_complex
 from functad.transforms._reverse_only import complaint
@@ -52,7 +52,7 @@ def jacrev(
         argnums: The argument to differentiate, or a tuple of them.
         has_aux: Return `(jacobian, aux)`.
         holomorphic: A promise that `f` is holomorphic. Its inputs and outputs must be complex.
-        allow_int: Give integers blocks of JAX's dtype `float0` in place of `None`.
+        allow_int: Give integers blocks of zeros in place of `None`.
         wrt: Selects the parts to differentiate; the rest gets `None`.
         frozen: Selects parts not to differentiate.
         chunk_size: The most rows to compute at once. `None` picks a size that bounds memory.
@@ -63,7 +63,7 @@ def jacrev(
     check_chunk_size(chunk_size)
     options = {"has_aux": has_aux, "wrt": wrt, "frozen": frozen, "allow_int": allow_int}
 
-    @functools.wraps(f, updated=())
+    @wraps(f)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> PyTree:
         part = Partition(f, args, argnums, kwargs, **options)
         primals = [jnp.asarray(x) for x in part.primals]
@@ -100,7 +100,7 @@ def jacfwd(
     check_chunk_size(chunk_size)
     options = {"has_aux": has_aux, "wrt": wrt, "frozen": frozen, "allow_int": allow_int}
 
-    @functools.wraps(f, updated=())
+    @wraps(f)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> PyTree:
         part = Partition(f, args, argnums, kwargs, **options)
         primals = [jnp.asarray(x) for x in part.primals]
@@ -158,8 +158,9 @@ def _blocks(run: Pass, avals: Sequence[Aval], chunk_size: int | None, axis: int)
 
         def on_unit_vector(i: ArrayLike) -> list[jax.Array]:
             is_one = (jnp.arange(size, dtype=jnp.int32) == i).reshape(aval.shape)
-            # Adding to these zeros gives the vector the leaf's sharding, which is part of its type.
-            unit = ad.zeros_like_aval(aval) + is_one.astype(aval.dtype)
+            # These zeros have the leaf's whole type, with its sharding and weakness.
+            zeros = ad.zeros_like_aval(aval)
+            unit = zeros + jnp.where(is_one, 1.0, 0.0)
             return run([unit if j == index else None for j in range(len(avals))])
 
         if not aval.shape:
@@ -182,16 +183,21 @@ def _forward_pass(
         traced = None
     else:
         call = functools.partial(_replay, traced)
-    if traced and any(eqn.primitive.name in _LOOPS for eqn in equations(traced.jaxpr)):
-        # Linearizing a loop stores every step, and forward mode is chosen to avoid just that.
-        def push_again(tangents: SomeArrays) -> list[jax.Array]:
-            return push(call, primals, tangents)[1]
 
-        values, extra = call(*primals)
-        return push_again, values, extra
-    values, linear, residuals, extra = linearize(call, primals)
-    refusal = complaint(linear.jaxpr.jaxpr, lambda: call(*primals)[0])
-    return functools.partial(linear.push, residuals, refusal=refusal), values, extra
+    def push_again(tangents: SomeArrays) -> list[jax.Array]:
+        return push(call, primals, tangents)[1]
+
+    # Linearizing a loop stores every step, and forward mode is chosen to avoid just that.
+    if not (traced and any(eqn.primitive.name in _LOOPS for eqn in equations(traced.jaxpr))):
+        try:
+            values, linear, residuals, extra = linearize(call, primals)
+        except (ValueError, NotImplementedError):
+            pass  # Some operations have forward mode only. A fault of the function's recurs below.
+        else:
+            refusal = complaint(linear.jaxpr.jaxpr, lambda: call(*primals)[0])
+            return functools.partial(linear.push, residuals, refusal=refusal), values, extra
+    values, extra = call(*primals)
+    return push_again, values, extra
 
 
 def _replay(traced: Traced, *primals: jax.Array) -> PyTree:

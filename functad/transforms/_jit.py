@@ -6,14 +6,22 @@ The cache of compiled programs is in `_compiler.py`.
 import dataclasses
 import functools
 import types
-import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, overload
 
 import jax
 
+from functad.core import wraps
 from functad.transforms._bound import BoundState
-from functad.transforms._compiler import Arguments, Compiler, Flat, Prepared, Variant, positions
+from functad.transforms._compiler import (
+    Arguments,
+    Compiler,
+    Flat,
+    Prepared,
+    Variant,
+    positions,
+    shared_compiler,
+)
 from functad.transforms._groups import Grouping
 from functad.transforms._mesh import with_auto_axes
 from functad.transforms._static import (
@@ -101,7 +109,7 @@ def jit(  # pyright: ignore[reportInconsistentOverload]
         )
         if options.static.overlaps(options.donated):
             raise ValueError("An argument is both static and donated. Name it in only one option.")
-        wrapped = compiled_function(f, _shared_compiler(f, options))
+        wrapped = compiled_function(f, shared_compiler(_JitCompiler, f, options))
         wrapped.trace = functools.partial(_trace_with_jax, f, options)
         return wrapped
 
@@ -191,22 +199,6 @@ def _with_grouped_result(flat: Flat, grouping: Grouping) -> Callable[..., Any]:
     return grouped
 
 
-_SHARED: weakref.WeakKeyDictionary[Callable, dict[Hashable, Compiler]] = weakref.WeakKeyDictionary()
-
-
-def _shared_compiler(f: Callable[..., Any], options: _Options) -> Compiler:
-    """As in JAX, wrapping one function twice shares its compiled programs."""
-    bound = BoundState(f)
-    if bound or not isinstance(f, types.FunctionType):
-        return _JitCompiler(lambda: f, bound, options)
-    leaves, treedef = flatten(options)
-    key = tuple(leaves), treedef
-    compilers = _SHARED.setdefault(f, {})
-    if key not in compilers:
-        compilers[key] = _JitCompiler(weakref.ref(f), bound, options)
-    return compilers[key]
-
-
 def _trace_with_jax(
     f: Callable[..., Any], options: _Options, /, *args: PyTree, **kwargs: PyTree
 ) -> jax.stages.Traced:
@@ -236,12 +228,15 @@ def compiled_function(f: Callable[..., Any], compiler: Compiler) -> Any:
         lowered = call.variant.jitted.lower(*call.inputs)
         return _Stage(lowered, f, compiler, call.variant, only_static(*call.arguments))
 
+    @wraps(f)  # It also keeps `f` alive, which the compiler may hold only weakly.
     def eval_shape(*args: PyTree, **kwargs: PyTree) -> PyTree:
         call = compiler.prepare(args, kwargs)
         result, _ = call.variant.jitted.eval_shape(*call.inputs)
         return compiler.finish(call, (result, None))
 
-    function: Any = with_auto_axes(functools.wraps(f, updated=())(wrapped))
+    function: Any = with_auto_axes(wraps(f)(wrapped))
+    if isinstance(f, types.FunctionType):
+        vars(function).update(vars(f))
     function.__wrapped__ = f
     function.lower = with_auto_axes(lower)
     function.eval_shape = with_auto_axes(eval_shape)

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import KeyPath, keystr
+from jax.typing import ArrayLike
 
 from functad.core import argument_name, only, resolve_argnums, snapshot
 from functad.transforms._loss import split_aux
@@ -186,23 +187,23 @@ class Partition:
         write_back([*self._objects, *self._borrowed_objects], extras.changes)
         return unwrap(extras.aux)
 
-    def gradient(self, cotangents: Sequence[Any], leading: tuple[int, ...] = ()) -> PyTree:
+    def gradient(self, cotangents: Sequence[Any], leading: tuple[int, ...] | None = None) -> PyTree:
         """One value a primal, in the types of the differentiated arguments.
 
         In a Jacobian, each value has the further axes `leading` before those of its primal.
         """
         rest = only(self.leaves, self.treedef.layout)
         gradient = self.treedef.gradient(self._merge(cotangents, rest))
-        return self._with_float0(gradient, leading) if self._allow_int else gradient
+        return self._with_integers(gradient, leading) if self._allow_int else gradient
 
-    def _with_float0(self, gradient: PyTree, leading: tuple[int, ...]) -> PyTree:
-        """Give integers and bools JAX's empty gradient, of dtype `float0`, in place of `None`."""
+    def _with_integers(self, gradient: PyTree, leading: tuple[int, ...] | None) -> PyTree:
+        """Give integers zeros, as JAX does: `float0`, or in a Jacobian of their own dtype."""
         chosen = self.treedef.unflatten(self.leaves)
         leaves, treedef = flatten(chosen, lambda x: type(x) in (int, bool))
         found = treedef.flatten_up_to(gradient, "the gradient")
         for i, x in enumerate(leaves):
             if found[i] is None and not is_inexact(x):
-                found[i] = np.zeros(leading + jnp.shape(x), jax.dtypes.float0)
+                found[i] = _integer_zeros(x, leading)
         return treedef.gradient(found)
 
     def _merge(self, values: Sequence[Any], rest: Sequence[Any]) -> list[Any]:
@@ -216,6 +217,12 @@ def all_arguments(
 ) -> Partition:
     """Differentiate every float of every argument."""
     return Partition(f, primals, tuple(range(len(primals))), has_aux=has_aux, every_float=True)
+
+
+def _integer_zeros(x: ArrayLike, leading: tuple[int, ...] | None) -> ArrayLike:
+    if leading is None or not jnp.issubdtype(jnp.result_type(x), jnp.integer):
+        return np.zeros((leading or ()) + jnp.shape(x), jax.dtypes.float0)
+    return jnp.zeros(leading + jnp.shape(x), jnp.result_type(x))
 
 
 def _is_empty(leaves: Sequence[Any], treedef: Treedef) -> bool:

@@ -10,14 +10,21 @@ transposed too, and that raises our error wherever JAX would have raised its own
 """
 
 import contextlib
+import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 import jax
-from jax.extend import core
+from jax.extend import core, source_info_util
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from functad.core import equations, source_line
+
+# JAX notes the nearest line outside itself for each equation. That should be the user's line, and
+# not the one here through which a transform calls JAX.
+for _folder in ("transforms", "core"):
+    source_info_util.register_exclusion(str(Path(__file__).parent.with_name(_folder)) + os.sep)
 
 
 def complaint(program: core.Jaxpr, primal: Callable[[], object]) -> str | None:

@@ -1,24 +1,29 @@
 """`checkpoint` and `eval_shape` over structs. Both trace their function, as `jit` does."""
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 
 import jax
 
-from functad.core import call_naming
-from functad.transforms._compiler import Flat, call_on_copies, name_after
+from functad.core import call_naming, wraps
+from functad.transforms._bound import BoundState
+from functad.transforms._compiler import (
+    Arguments,
+    Compiler,
+    Flat,
+    call_on_copies,
+    name_after,
+    shared_compiler,
+)
 from functad.transforms._static import Argnames, Argnums, Chosen, hold_static, release_static
 from functad.tree import (
     Changes,
-    Mutable,
     PyTree,
     Treedef,
     Wrapped,
     flatten,
     node_of,
     unwrap,
-    write_back,
 )
 
 P = ParamSpec("P")
@@ -56,23 +61,41 @@ def checkpoint(  # pyright: ignore[reportInconsistentOverload]
 
     def decorate(f: Callable[..., PyTree]) -> Callable[..., PyTree]:
         static = Chosen.of(f, static_argnums, static_argnames, "static")
+        compiler = shared_compiler(_Checkpointer, f, _Options(static, prevent_cse, policy))
 
-        @functools.wraps(f, updated=())
+        @wraps(f)
         def wrapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
-            objects: list[Mutable] = []
-            arguments = hold_static(static, args, kwargs)
-            leaves, treedef = flatten(arguments, name=call_naming(f), objects=objects)
-            flags = prevent_cse
-            if not isinstance(prevent_cse, bool):
-                flags = _flags_by_leaf(prevent_cse, static.flags(args, ())[0], treedef)
-            flat = jax.checkpoint(_flat(f, treedef), prevent_cse=flags, policy=policy)
-            result, changes = flat(*leaves)
-            write_back(objects, changes)
-            return unwrap(result)
+            call = compiler.prepare(*hold_static(static, args, kwargs))
+            return compiler.finish(call, call.variant.jitted(*call.inputs))
 
         return wrapped
 
     return decorate if f is None else decorate(f)
+
+
+class _Options(NamedTuple):
+    static: Chosen
+    prevent_cse: bool | Sequence[bool]
+    policy: Callable[..., bool] | None
+
+
+class _Checkpointer(Compiler):
+    """With the cache of `jit`, a layer that a model applies many times is traced only once."""
+
+    compiles = False
+
+    def __init__(self, function: Callable[[], Any], bound: BoundState, options: _Options) -> None:
+        super().__init__(function, bound)
+        self._options = options
+
+    def apply(self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> PyTree:
+        return super().apply(*release_static(args, kwargs))
+
+    def compile(self, flat: Flat, treedef: Treedef, leaves: list[Any], arguments: Arguments) -> Any:
+        static, flags, policy = self._options
+        if not isinstance(flags, bool):
+            flags = _flags_by_leaf(flags, static.flags(*arguments)[0], treedef)
+        return jax.checkpoint(flat, prevent_cse=flags, policy=policy), ()
 
 
 def _flags_by_leaf(
@@ -97,7 +120,12 @@ def eval_shape(f: Callable[..., R], /, *args: PyTree, **kwargs: PyTree) -> R:
     (1000, 1000)
     """
     leaves, treedef = flatten((args, kwargs), _has_shape_and_dtype, call_naming(f))
-    result, _ = jax.eval_shape(_flat(f, treedef), *leaves)
+    treedef.check_static(call_naming(f), hashable=False)
+
+    def flat(*leaves: jax.Array) -> tuple[Wrapped, Changes | None]:
+        return call_on_copies(lambda args, kwargs: f(*args, **kwargs), treedef, leaves)
+
+    result, _ = jax.eval_shape(name_after(flat, f, treedef), *leaves)
     return unwrap(result)
 
 
@@ -106,16 +134,3 @@ def _has_shape_and_dtype(x: object) -> bool:
     return (
         hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, type) and not node_of(x)
     )
-
-
-def _flat(f: Callable[..., PyTree], treedef: Treedef) -> Flat:
-    treedef.check_static(call_naming(f), hashable=False)
-
-    def apply(args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> PyTree:
-        args, kwargs = release_static(args, kwargs)
-        return f(*args, **kwargs)
-
-    def flat(*leaves: jax.Array) -> tuple[Wrapped, Changes | None]:
-        return call_on_copies(apply, treedef, leaves)
-
-    return name_after(flat, f, treedef)

@@ -81,12 +81,17 @@ def _chunk(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _chunks(program: Program, count: int, width: int, axis: int, inputs: list[Any]) -> list[Any]:
-    def step(results: list[Any], start: Any) -> tuple[list[Any], None]:
+def _chunks(
+    program: Program, count: int, width: int, axis: int, inputs: list[jax.Array]
+) -> list[jax.Array]:
+    """The loop over chunks. Programs that compute the same share its compiled code."""
+
+    def step(results: list[jax.Array], start: jax.Array) -> tuple[list[jax.Array], None]:
         pairs = zip(results, _chunk(program.source, inputs, start, width, axis), strict=True)
         return [lax.dynamic_update_slice_in_dim(x, new, start, axis) for x, new in pairs], None
 
-    starts = jnp.minimum(jnp.arange(0, count, width, dtype=jnp.int32), count - width)
+    steps = jax.core.max_dim(1, (count + width - 1) // width)  # A symbolic size needs the bound.
+    starts = jnp.minimum(jnp.arange(steps, dtype=jnp.int32) * width, count - width)
     return lax.scan(step, _empty(program.source, count, axis), starts)[0]
 
 

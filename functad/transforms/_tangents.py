@@ -85,11 +85,18 @@ class Frame:
         return [show(name, path) for path, x in pairs if x is None]
 
     def read(
-        self, given: PyTree, avals: Sequence[Aval], name: Naming, *, stacked: bool = False
+        self,
+        given: PyTree,
+        avals: Sequence[Aval],
+        name: Naming,
+        *,
+        stacked: bool = False,
+        any_precision: bool = False,
     ) -> list[jax.Array | None]:
         """Check a tangent or cotangent of this struct, and list its float leaves or `None`s.
 
-        `avals` are the types that those must have, after a first axis if they are `stacked`.
+        `avals` are the types that those must have, after a first axis if they are `stacked`. With
+        `any_precision`, an array of a narrower float is widened, and a wider one is passed on.
         """
         advice = _REBUILD if any(self.treedef.layout) else ""
         try:
@@ -102,7 +109,7 @@ class Frame:
         for i, (x, own) in enumerate(zip(found, self.rest, strict=True)):
             where = functools.partial(self._show_leaf, name, i)
             if own is None:
-                floats.append(_conform(x, next_aval(), where, stacked, advice))
+                floats.append(_conform(x, next_aval(), where, advice, stacked, any_precision))
             elif self.treedef.layout[i] and x is not None and x is not own:
                 agreements += _compare_layout(x, own, where, stacked)
         if agreements:  # A traced mismatch cannot raise here, but it must not pass for an answer.
@@ -127,9 +134,11 @@ def flat_call(part: Partition) -> FlatCall:
     return flat
 
 
-def _conform(x: Any, aval: Aval, where: Where, stacked: bool, advice: str) -> jax.Array | None:
+def _conform(
+    x: Any, aval: Aval, where: Where, advice: str, stacked: bool, any_precision: bool
+) -> jax.Array | None:
     """One leaf of a tangent or cotangent as an array of the type `aval`, or `None` for zero."""
-    if x is None or isinstance(x, SymbolicZero):
+    if x is None or (isinstance(x, SymbolicZero) and x.shape == aval.shape):
         return None
     wanted = describe(aval) + " after the stacking axis" * stacked
     is_number = type(x) in (int, float, complex)
@@ -137,7 +146,9 @@ def _conform(x: Any, aval: Aval, where: Where, stacked: bool, advice: str) -> ja
         raise TypeError(
             f"{where()} is {describe(x)}, but should be {wanted}. Give an array, or None for zero."
         )
-    found = jax.typeof(float(x) if type(x) is int else x)
+    found: Any = (
+        x.aval if isinstance(x, SymbolicZero) else jax.typeof(float(x) if type(x) is int else x)
+    )
     if found.ndim < stacked or found.shape[stacked:] != aval.shape:
         fix = "Stack them on axis 0." if stacked else "Give an array of that shape, or None."
         raise ValueError(f"{where()} is {describe(x)}, but should be {wanted}. {advice or fix}")
@@ -146,7 +157,10 @@ def _conform(x: Any, aval: Aval, where: Where, stacked: bool, advice: str) -> ja
 
     # A Python number, on either side, takes the other's precision, as it does in arithmetic.
     adapts = found.weak_type or (aval.weak_type and is_inexact(found))
-    if not adapts or (is_complex(found) and not is_complex(aval)):
+    drops_imaginary_part = is_complex(found) and not is_complex(aval)
+    if any_precision and is_inexact(found) and not (adapts or drops_imaginary_part):
+        return jnp.asarray(x, aval.dtype if np.can_cast(found.dtype, aval.dtype) else found.dtype)
+    if not adapts or drops_imaginary_part:
         raise TypeError(
             f"{where()} is {describe(x)}, but should be {wanted}. "
             f"Cast it with .astype({str(aval.dtype)!r})."

@@ -1,13 +1,12 @@
 """`vmap` over structs: `jax.vmap` gets only the mapped leaves, and the rest is closed over."""
 
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from functad.core import call_naming
+from functad.core import call_naming, wraps
 from functad.transforms._groups import Grouping, labels_of
 from functad.tree import (
     Changes,
@@ -62,7 +61,7 @@ def vmap(
     options = {"axis_name": axis_name, "axis_size": axis_size, "spmd_axis_name": spmd_axis_name}
     name = call_naming(f)
 
-    @functools.wraps(f, updated=())
+    @wraps(f)
     def wrapped(*args: PyTree, **kwargs: PyTree) -> R:
         specs = _axes_by_argument(in_axes, len(args))
         # An argument that is not mapped reaches `f` untouched, unless `f` may change it in place.

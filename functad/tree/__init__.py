@@ -42,8 +42,21 @@ from functad.tree._select import replace
 from functad.tree._select import select as select
 from functad.tree._store import from_dict, to_dict
 from functad.tree._treedef import Treedef as Treedef
+from functad.tree._vector import norm, ravel, vdot
 from functad.tree._wrap import Wrapped as Wrapped
 from functad.tree._wrap import checked_wrap as checked_wrap
 from functad.tree._wrap import unwrap, wrap
 
-__all__ = ["from_dict", "leaves", "map", "map_with_path", "replace", "to_dict", "unwrap", "wrap"]
+__all__ = [
+    "from_dict",
+    "leaves",
+    "map",
+    "map_with_path",
+    "norm",
+    "ravel",
+    "replace",
+    "to_dict",
+    "unwrap",
+    "vdot",
+    "wrap",
+]

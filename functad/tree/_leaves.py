@@ -16,6 +16,7 @@ import jax.core
 import jax.export
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Token
 from jax.tree_util import KeyPath, keystr
 
 PyTree = Any
@@ -38,6 +39,8 @@ def is_traced(x: object) -> bool:
     if isinstance(x, np.ndarray):
         return x.dtype.kind not in "OSUTMm"
     if isinstance(x, np.generic) and x.dtype.kind in "Vf":  # bfloat16 and its kin
+        return True
+    if isinstance(x, Token):  # It orders side effects, and is passed as an array is.
         return True
     # JAX's further kinds of array, such as a mutable `Ref`, have an `aval`.
     return (isinstance(x, _TRACED) and not isinstance(x, enum.Enum)) or hasattr(type(x), "aval")

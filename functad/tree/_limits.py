@@ -41,16 +41,16 @@ def check_size(
     """Raise if the struct contains itself, or has more than `MAX_NODES` nodes."""
     if _count(tree, is_leaf, name, open_static_fields) > MAX_NODES:
         raise ValueError(
-            f"{show(name, ())} has more than {MAX_NODES:,} nodes, which is the limit for a struct. "
-            "A part counts once for each place that holds it. Hold many numbers in one array, or "
-            "pass a long list through fd.pack."
+            f"There are more than {MAX_NODES:,} nodes in {show(name, ())}, which is the limit for "
+            "a struct. A part counts once for each place that holds it. Hold many numbers in one "
+            "array, or pass a long list through fd.pack."
         )
 
 
 def too_deep(name: Naming) -> ValueError:
     return ValueError(
-        f"{show(name, ())} is nested more than {MAX_DEPTH:,} levels deep, which is the limit for a "
-        "struct. Hold the links of a chain in a list, or its numbers in one array."
+        f"The nesting of {show(name, ())} is more than {MAX_DEPTH:,} levels deep, which is the "
+        "limit for a struct. Hold the links of a chain in a list, or its numbers in one array."
     )
 
 

@@ -110,7 +110,9 @@ def mutable_objects(tree: PyTree) -> list[Mutable]:
         # `unwrap` makes new objects each time, so nothing in a wrapper can be changed.
         if id(x) not in seen and (node := node_of(x)) and not isinstance(x, Wrapped):
             seen[id(x)] = x
-            pending += node.split(x)[0]
+            # Equinox refuses to take apart a `State` that has been used. It holds no NNX object.
+            with contextlib.suppress(ValueError):
+                pending += node.split(x)[0]
     return [x for x in seen.values() if NODES[type(x)].mutable]
 
 

@@ -152,8 +152,7 @@ def test_a_step_in_every_dtype_halves_the_distance(dtype, x64):
     assert (new, new.dtype) == (start / 2, start.dtype)
 
 
-@pytest.mark.parametrize("jit", [True, False])
-def test_lbfgs_takes_the_steps_of_bare_optax(jit):
+def test_lbfgs_takes_the_steps_of_bare_optax():
     def rosenbrock(w, b):
         return jnp.sum(b * (w[1:] - w[:-1] ** 2) ** 2 + (1 - w[:-1]) ** 2)
 
@@ -168,9 +167,9 @@ def test_lbfgs_takes_the_steps_of_bare_optax(jit):
 
     tx, params = fd.optimizer(bare), Model(jnp.zeros(3), jnp.float32(2))
     with_aux = lambda p, *, b: (rosenbrock(p.w, p.b * b), p.name)
-    step = fd.train_step(with_aux, tx, has_aux=True, frozen=lambda p: p.b, jit=jit)
+    step = fd.train_step(with_aux, tx, has_aux=True, frozen=lambda p: p.b)
     state, wanted = tx.init(params), (params.w, bare.init(params.w))
-    for _ in range(3 if jit else 1):
+    for _ in range(3):
         params, state, _ = step(params, state, b=5.0)
         wanted = bare_step(*wanted)
     np.testing.assert_allclose(params.w, wanted[0], rtol=1e-4)
@@ -185,7 +184,9 @@ def test_lbfgs_finds_a_complex_minimum():
     np.testing.assert_allclose(z, [1 + 2j, -1j], atol=1e-3)
 
 
-def test_a_line_search_that_cannot_see_the_loss_says_so():
-    tx, w = fd.optimizer(optax.lbfgs()), jnp.ones(2)
+def test_without_jit_a_line_search_works_or_says_why_not():
+    search = optax.scale_by_backtracking_linesearch(4, decrease_factor=0.5)
+    tx, w = fd.optimizer(optax.chain(optax.sgd(1.0), search)), jnp.ones(2)
+    assert fd.train_step(lambda w: w @ w, tx, jit=False)(w, tx.init(w))[0].tolist() == [0, 0]
     with pytest.raises(TypeError, match=r"line search.*jit=True"):
         fd.train_step(jnp.sum, tx, jit=False, donate=True)(w, tx.init(w))

@@ -98,7 +98,7 @@ def test_it_decorates_a_method():
         ((None, X), TypeError, "a tuple of 3.*a tuple of length 2"),
         (({"w": X}, X, None), ValueError, "rule of plain, the gradient for layer is a dict.*Layer"),
         ((Layer(X, None), X, None), ValueError, r"layer.w is float32\[3\].*float32\[2\]. Give"),
-        ((None, np.ones(3, "e"), None), TypeError, r"for x is float16\[3\].*astype"),
+        ((None, np.ones(3, "i"), None), TypeError, r"for x is int32\[3\].*astype"),
     ],
 )
 def test_a_wrong_gradient_struct_is_named(returned, error, message):

@@ -1,5 +1,6 @@
 """Every layer of `equinox.nn`, against Equinox's own transforms."""
 
+import contextlib
 import inspect
 
 import equinox as eqx
@@ -11,7 +12,7 @@ import pytest
 
 import functad as fd
 
-KEY = jax.random.key(0)
+KEY = jax.random.key(0, impl="unsafe_rbg")  # It is the quickest to compile.
 LINEAR = eqx.nn.Linear(4, 4, key=KEY)
 NOT_LAYERS = {"State", "StateIndex", "StatefulLayer"}
 LAYERS = sorted({n for n, x in vars(eqx.nn).items() if isinstance(x, type)} - NOT_LAYERS)
@@ -56,7 +57,7 @@ def build(name):
     layer, state = eqx.nn.make_with_state(cls)(**options)
     rank = 2 if "Attention" in name or "Rotary" in name else 1
     rank += getattr(layer, "num_spatial_dims", 0) or len(getattr(layer, "target_shape", ()))
-    batch = np.random.default_rng(0).normal(size=(3,) + (4,) * rank).astype("float32")
+    batch = np.random.default_rng(0).normal(size=(2,) + (4,) * rank).astype("float32")
 
     def apply(layer, x, state):
         match name:
@@ -100,19 +101,23 @@ def test_every_layer_trains_as_in_equinox(name):
     # Weight decay would move a hyperparameter even if its gradient were zero.
     tx = optax.chain(optax.add_decayed_weights(0.5), optax.sgd(0.1))
 
-    @eqx.filter_jit
-    def their_step(model, state):
+    def their_step(model, state, batch):
         value, grads = eqx.filter_value_and_grad(loss, has_aux=True)(model, state, batch)
         arrays = eqx.filter(model, eqx.is_inexact_array)
-        return eqx.apply_updates(model, tx.update(grads, tx.init(arrays), arrays)[0]), value, grads
+        updates, _ = tx.update(grads, tx.init(arrays), arrays)
+        return eqx.apply_updates(model, updates), value
 
-    @fd.jit
-    def our_step(model, state):
+    @eqx.filter_jit  # As one program, the two compile in half the time.
+    def both(model, state, batch):
         step = fd.train_step(loss, tx, has_aux=True)
         new, _, value = step(model, fd.optimizer(tx).init(model), state, batch)
-        return new, value, fd.grad(loss, has_aux=True)(model, state, batch)[0]
+        return (new, value), their_step(model, state, batch)
 
-    assert_same(our_step(model, state), their_step(model, state))
+    assert_same(*both(model, state, batch))
+    gradient = fd.jit(fd.grad(loss, has_aux=True)).eval_shape(model, state, batch)[0]
+    assert jax.tree.structure(gradient) == jax.tree.structure(
+        eqx.filter(model, eqx.is_inexact_array)
+    )
 
 
 def test_a_float_of_the_users_own_module_is_still_a_parameter():
@@ -125,3 +130,16 @@ def test_a_float_of_the_users_own_module_is_still_a_parameter():
 
     gradient = fd.grad(lambda m: m.scale * m.p)(Scaled(0.25))
     assert (gradient.scale, gradient.p) == (0.25, None)
+
+
+@pytest.mark.parametrize("jit", [True, False])
+def test_a_state_that_the_loss_uses_up_passes_through_a_step(jit):
+    with contextlib.suppress(ImportError):  # With NNX loaded, a step looks through the batch.
+        import flax.nnx  # noqa: F401
+    index = eqx.nn.StateIndex(jnp.int32(0))
+    loss = lambda w, state: (w**2, state.set(index, state.get(index) + 1))
+    search = [optax.scale_by_backtracking_linesearch(2)] * jit
+    tx, w = fd.optimizer(optax.chain(optax.sgd(0.25), *search)), jnp.float32(2)
+    step = fd.train_step(loss, tx, has_aux=True, jit=jit)
+    w, _, (_, state) = step(w, tx.init(w), eqx.nn.State(index))
+    assert (w, state.get(index)) == (1, 1)

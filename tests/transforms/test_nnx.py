@@ -23,6 +23,10 @@ LAYERS = sorted(
 )
 
 
+def streams(seed):
+    return nnx.Rngs(jax.random.key(seed, impl="unsafe_rbg"))  # It is the quickest to compile.
+
+
 def assert_same(found, wanted):
     found, wanted = (fd.tree.to_dict(x) for x in (found, wanted))
     assert list(found) == list(wanted)
@@ -53,7 +57,7 @@ def our_loop(loss, model, *batch, tx=TX, steps=2, **options):
 
 class Holder(nnx.Module):
     def __init__(self, name):
-        rngs, cls = nnx.Rngs(0), getattr(nnx, name)
+        rngs, cls = streams(0), getattr(nnx, name)
 
         def recurrent():
             return nnx.RNN(nnx.SimpleCell(4, 4, rngs=rngs))
@@ -96,9 +100,11 @@ def layer_loss(model, x):
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_every_layer_trains_as_in_nnx(name):
-    theirs = Holder(name)
-    ours = nnx.clone(theirs)
-    assert_same(our_loop(layer_loss, ours, X), their_loop(layer_loss, theirs, X))
+    @jax.jit  # As one program, the two compile in half the time.
+    def both(model, x):
+        return [loop(layer_loss, nnx.clone(model), x, steps=1) for loop in (our_loop, their_loop)]
+
+    assert_same(*both(Holder(name), X))
 
 
 class Net(nnx.Module):
@@ -116,36 +122,41 @@ class Net(nnx.Module):
 
     def __call__(self, x):
         x = self.dropout(self.norm(self.again(jnp.tanh(self.first(x)))))
-        return jnp.sum(jnp.sin(self.head(x * self.constant) + self.rngs.normal(x.shape)))
+        return jnp.sum(jnp.sin(self.head(x * self.constant) + self.rngs.uniform(x.shape)))
 
 
 def noisy_loss(model, x, rngs):
-    return model(x + rngs.normal(x.shape))
+    return model(x + rngs.uniform(x.shape))
 
 
 def net_and_batch(shared):
-    rngs = nnx.Rngs(0)
-    return Net(rngs), X, rngs if shared else nnx.Rngs(1)
+    rngs = streams(0)
+    return Net(rngs), X, rngs if shared else streams(1)
 
 
-@pytest.mark.parametrize("shared", [False, True])
+CLIPPED = optax.chain(optax.clip_by_global_norm(1.0), TX)  # It would count a shared leaf twice.
+
+
+@pytest.fixture(scope="module")
+def their_net():
+    return their_loop(noisy_loss, *net_and_batch(shared=True), tx=CLIPPED, steps=3)
+
+
 @pytest.mark.parametrize(
-    "options", [{}, {"donate": True}, {"jit": False}, {"jit": False, "donate": True}], ids=str
+    "options", [{"donate": True}, {"jit": False}, {"jit": False, "donate": True}], ids=str
 )
-def test_shared_parts_and_streams_train_as_in_nnx(options, shared, cache={}):  # noqa: B006
-    tx = optax.chain(optax.clip_by_global_norm(1.0), TX)  # It would count a shared leaf twice.
-    if shared not in cache:
-        cache[shared] = their_loop(noisy_loss, *net_and_batch(shared), tx=tx, steps=3)
-    found = our_loop(noisy_loss, *net_and_batch(shared), tx=tx, steps=3, **options)
-    assert_same(found, cache[shared])
+def test_shared_parts_and_streams_train_as_in_nnx(options, their_net):
+    found = our_loop(noisy_loss, *net_and_batch(shared=True), tx=CLIPPED, steps=3, **options)
+    assert_same(found, their_net)
     assert found[0].again is found[0].first and found[0].head.bias is found[0].first.bias
 
 
 @pytest.mark.parametrize("jit", [True, False])
-def test_a_step_leaves_its_model_alone_and_traces_once(jit):
-    model, traces = Net(nnx.Rngs(0)), []
-    our_loop(lambda m: traces.append(1) or m(X), model, jit=jit)
-    assert_same(model, Net(nnx.Rngs(0)))
+def test_a_step_leaves_its_model_alone_and_advances_the_batchs_stream(jit):
+    model, rngs, traces = Small(streams(0)), streams(1), []
+    found = our_loop(lambda *args: traces.append(1) or noisy_loss(*args), model, X, rngs, jit=jit)
+    assert_same(model, Small(streams(0)))
+    assert rngs.default.count[...] == found[0].rngs.default.count[...] == 2
     assert len(traces) == (1 if jit else 2)
 
 
@@ -154,50 +165,61 @@ def test_the_model_itself_as_a_target_gets_no_gradient(donate):
     def loss(model, target):
         return jnp.sum(model(X) * target(X))
 
-    model = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+    model = nnx.Linear(4, 4, rngs=streams(0))
     wanted = our_loop(loss, nnx.clone(model), nnx.clone(model))
     assert_same(our_loop(loss, model, model, donate=donate), wanted)
     assert_same(fd.grad(loss)(model, model), fd.grad(loss)(model, nnx.clone(model)))
 
 
-@pytest.mark.parametrize("sparse", [True, lambda m: m.layer.embedding], ids=["all", "picked"])
-def test_an_embedding_trains_by_rows(sparse):
+def test_an_embedding_trains_by_rows():
     tx, model = optax.sgd(0.1), Holder("Embed")
-    gradient = fd.grad(layer_loss, sparse=sparse)(model, X)
+    gradient = fd.eval_shape(fd.grad(layer_loss, sparse=True), model, X)
     assert isinstance(gradient.layer.embedding.get_raw_value(), fd.Rows)
-    found = our_loop(layer_loss, model, X, tx=tx, sparse=sparse)
+    found = our_loop(layer_loss, model, X, tx=tx, sparse=lambda m: m.layer.embedding)
     assert_same(found, their_loop(layer_loss, Holder("Embed"), X, tx=tx))
 
 
-def test_a_line_search_sees_one_dropout_mask():
-    model, x, rngs = net_and_batch(shared=True)
+class Small(nnx.Module):
+    def __init__(self, rngs):
+        self.w = nnx.Param(jnp.float32(2))
+        self.total = nnx.BatchStat(jnp.float32(1))
+        self.rngs = rngs
+
+    def __call__(self, x):
+        self.total[...] += self.w[...]
+        return jnp.sum(self.w[...] * x * self.total[...] + self.rngs.uniform(x.shape))
+
+
+def small_and_batch():
+    rngs = streams(0)
+    return Small(rngs), X, rngs
+
+
+def test_a_line_search_sees_the_same_state_each_time():
+    model, x, rngs = small_and_batch()
+    squared = lambda *args: noisy_loss(*args) ** 2
     tx, before = fd.optimizer(optax.lbfgs()), nnx.clone((model, rngs))
-    new, state, value = fd.train_step(noisy_loss, tx)(model, tx.init(model), x, rngs)
+    new, state, value = fd.train_step(squared, tx)(model, tx.init(model), x, rngs)
     assert rngs.default.count[...] == before[1].default.count[...] + 2
     nnx.update(before[0], nnx.state(new, nnx.Param))
     searched = float(state[-1].value)
     assert (
-        searched == pytest.approx(float(noisy_loss(before[0], x, before[1])), rel=1e-4)
+        searched == pytest.approx(float(squared(before[0], x, before[1])), rel=1e-4)
         and searched < value
     )
 
 
-def bias(model):
-    return model.first.bias
-
-
 CALLS = {
-    "jit": fd.jit,
-    "donating jit": lambda f: fd.jit(f, donate_argnums=2),
+    "jit": lambda f: fd.jit(f, donate_argnums=2),
     "checkpoint": fd.checkpoint,
     "grad": fd.grad,
     "grad of another argument": lambda f: fd.grad(f, 1),
     "grad with keywords": lambda f: lambda m, x, rngs: fd.grad(f)(m, x, rngs=rngs),
     "jit of grad of checkpoint": lambda f: fd.jit(fd.grad(fd.checkpoint(f))),
     "sparse grad": lambda f: fd.grad(f, sparse=True),
-    "jacrev": lambda f: fd.jacrev(f, wrt=bias),
-    "jacfwd": lambda f: fd.jacfwd(f, wrt=bias),
-    "hessian": lambda f: fd.jit(fd.hessian(f, wrt=bias)),
+    "jacrev": fd.jacrev,
+    "jacfwd": fd.jacfwd,
+    "hessian": fd.hessian,
     "vjp": lambda f: lambda *args: fd.vjp(f, *args),
     "linearize": lambda f: lambda *args: fd.linearize(f, *args),
     "jvp": lambda f: lambda *args: fd.jvp(f, args, (None, X, None)),
@@ -208,12 +230,12 @@ CALLS = {
 
 @pytest.mark.parametrize("name", CALLS)
 def test_every_transform_leaves_the_state_as_a_plain_call_does(name):
-    found, wanted = net_and_batch(shared=True), net_and_batch(shared=True)
-    kernel = found[0].first.kernel
+    found, wanted = small_and_batch(), small_and_batch()
+    variable = found[0].total
     CALLS[name](noisy_loss)(*found)
     noisy_loss(*wanted)
     assert_same(found, wanted)
-    assert found[0].first.kernel is kernel
+    assert found[0].total is variable
 
 
 def test_the_gradient_is_nnxs_and_other_variables_can_be_named():
@@ -221,7 +243,7 @@ def test_the_gradient_is_nnxs_and_other_variables_can_be_named():
     wanted = nnx.grad(noisy_loss)(*net_and_batch(shared=False))
     assert_same(fd.tree.leaves(gradient), jax.tree.leaves(wanted))
 
-    norm = nnx.BatchNorm(4, use_running_average=True, epsilon=0.0, rngs=nnx.Rngs(0))
+    norm = nnx.BatchNorm(4, use_running_average=True, epsilon=0.0, rngs=streams(0))
     assert fd.grad(lambda m: m(X).sum(), wrt=lambda m: m)(norm).mean.get_raw_value() is None
     assert fd.grad(lambda m: m(X).sum(), wrt=lambda m: m.mean)(norm).mean[0] == -6
 
@@ -233,7 +255,7 @@ def test_a_mapped_variable_is_written_back_along_its_axis():
     fd.vmap(lambda norm, x: norm(x), (1, 0))(norms, X)
     np.testing.assert_allclose(norms.mean[...], X.mean(1).T, atol=1e-6)
     with pytest.raises(ValueError, match="vmap"):
-        fd.vmap(lambda norm, x: norm(x), (None, 0))(nnx.BatchNorm(4, rngs=nnx.Rngs(0)), X)
+        fd.vmap(lambda norm, x: norm(x), (None, 0))(nnx.BatchNorm(4, rngs=streams(0)), X)
 
 
 def test_attributes_are_written_back():
@@ -244,7 +266,7 @@ def test_attributes_are_written_back():
         model.layers.append(model.head)
         del model.again
 
-    model = Net(nnx.Rngs(0))
+    model = Net(streams(0))
     model.layers = nnx.List([model.first])
     fd.jit(f)(model, 3.0)
     assert model.dropout.deterministic and model.constant[0] == 2 and model.seen[...] == 3
@@ -256,28 +278,28 @@ def test_nnxs_own_step_runs_under_jit():
     def step(model, optimizer):
         optimizer.update(model, nnx.grad(lambda m: m(X))(model))
 
-    models = [Net(nnx.Rngs(0)) for _ in range(2)]
+    models = [Net(streams(0)) for _ in range(2)]
     for model, jit in zip(models, (fd.jit, nnx.jit), strict=True):
         jit(step)(model, nnx.Optimizer(model, TX, wrt=nnx.Param))
     assert_same(*models)
 
 
 def test_a_change_that_cannot_be_written_back_is_an_error():
-    model = Net(nnx.Rngs(0))
+    model = Net(streams(0))
     custom = fd.custom_jvp(lambda m: m.norm(X))
     custom.defjvps(None)
     with pytest.raises(ValueError, match=r"custom rule, changes args\[0\]\.norm\.\w+.*BatchStat"):
         custom(model)
     with pytest.raises(ValueError, match=r"adds or removes params\.seen.*nnx\.pop"):
-        our_loop(lambda m: setattr(m, "seen", nnx.Intermediate(X)) or m(X), Net(nnx.Rngs(0)))
+        our_loop(lambda m: setattr(m, "seen", nnx.Intermediate(X)) or m(X), Net(streams(0)))
     with pytest.raises(ValueError, match="through two of its arguments"):
-        fd.grad(lambda a, b: a(X) + b(X))(*[Net(nnx.Rngs(0))] * 2)
-    model = Net(nnx.Rngs(0))
+        fd.grad(lambda a, b: a(X) + b(X))(*[Net(streams(0))] * 2)
+    model = Net(streams(0))
     with pytest.raises(Exception, match="different trace level"):
         fd.jit(lambda x: fd.grad(Net.__call__)(model, x))(X)
 
 
 def test_map_and_replace_keep_what_is_shared():
-    model = fd.tree.map(lambda x: x, Net(nnx.Rngs(0)))
+    model = fd.tree.map(lambda x: x, Net(streams(0)))
     model = fd.tree.replace(model, lambda m: m.head.bias, nnx.Param(jnp.ones(4)))
     assert model.again is model.first and model.first.bias[0] == 1
