@@ -15,6 +15,7 @@ from typing import Any
 from jax.extend import core
 
 from functad.core import Carrier
+from functad.kernels._boundary import Field
 
 BOUNDARIES = ("zero", "edge", "reflect", "wrap")
 
@@ -31,7 +32,13 @@ class Cell(Carrier):
     jaxpr: core.ClosedJaxpr
     num_shared: int
     radius: tuple[int, ...]
-    boundary: str
+    fields: tuple[Field, ...]  # One for each window.
+
+    @property
+    def only_rule(self) -> str:
+        """The rule of every side of every field, which `fd.stencil` makes the same."""
+        rule = self.fields[0].sides[0][0]
+        return rule if isinstance(rule, str) else "zero"
 
     @property
     def ndim(self) -> int:
@@ -55,4 +62,4 @@ class Cell(Carrier):
         return list(self.jaxpr.out_avals)
 
     def __repr__(self) -> str:
-        return f"Cell(radius={self.radius}, boundary={self.boundary!r})"
+        return f"Cell(radius={self.radius}, fields={self.fields})"

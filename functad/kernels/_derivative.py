@@ -41,6 +41,7 @@ from functad.core import (
     wide,
     widen,
 )
+from functad.kernels._boundary import Field
 from functad.kernels._cell import Cell
 from functad.kernels._meshless import NO_MESH
 from functad.kernels._pass import Origin, Pass
@@ -49,15 +50,21 @@ from functad.kernels._primitive import harmonize, stencil_p, stencil_vjp_p
 
 class _Operand(NamedTuple):
     value: Any
-    is_field: bool
+    field: Field | None  # None if all cells share the value.
     mapped: Flags  # For each enclosing `vmap`, whether the value has its axis.
 
 
 def _operands(spec: Pass, values: Sequence[Any]) -> list[_Operand]:
+    """Values that stand for the first operands of `spec`."""
     return [
-        _Operand(x, i >= spec.cell.num_shared, tuple(marks[i] for marks in spec.mapped))
+        _Operand(x, spec.field(i), tuple(marks[i] for marks in spec.mapped))
         for i, x in enumerate(values)
     ]
+
+
+def _tangents(spec: Pass, values: Sequence[Any]) -> list[_Operand]:
+    """Values that stand for the tangents of the first operands of `spec`."""
+    return [x._replace(field=x.field and x.field.tangent()) for x in _operands(spec, values)]
 
 
 def _arranged(
@@ -68,11 +75,11 @@ def _arranged(
     A cell takes its shared inputs before its windows, and has no constants.
     """
     jaxpr, consts = compat.open_constants(jaxpr)
-    every = [*(_Operand(x, False, (False,) * len(like.mapped)) for x in consts), *operands]
-    order = sorted(range(len(every)), key=lambda i: every[i].is_field)
+    every = [*(_Operand(x, None, (False,) * len(like.mapped)) for x in consts), *operands]
+    order = sorted(range(len(every)), key=lambda i: every[i].field is not None)
     jaxpr = compat.closed(jaxpr.jaxpr.replace(invars=[jaxpr.jaxpr.invars[i] for i in order]))
-    shared = sum(not operand.is_field for operand in every)
-    cell = dataclasses.replace(like.cell, jaxpr=jaxpr, num_shared=shared)
+    fields = tuple(operand.field for operand in every if operand.field is not None)
+    cell = Cell(jaxpr, len(every) - len(fields), like.cell.radius, fields)
     mapped = tuple(zip(*(every[i].mapped for i in order), strict=True))
     places = [order.index(i) for i in range(len(consts), len(every))]
     return Pass(cell, like.backend, mapped=mapped), [every[i].value for i in order], places
@@ -88,7 +95,7 @@ def _tangent_pass(
     inner = jvp.jaxpr.jaxpr
     info = inner.debug_info.with_unknown_names()
     slopes = inner.replace(outvars=inner.outvars[len(jvp.moved) :], debug_info=info)
-    operands = [*_operands(spec, primals), *compress(_operands(spec, tangents), moving)]
+    operands = [*_operands(spec, primals), *compress(_tangents(spec, tangents), moving)]
     new, values, places = _arranged(spec, core.ClosedJaxpr(slopes, jvp.jaxpr.consts), operands)
     count = len(primals)
     origin = Origin(spec, tuple(places[:count]), tuple(scatter(places[count:], moving)), jvp.moved)
@@ -132,9 +139,10 @@ def _summed(spec: Pass, gradients: Sequence[Any]) -> list[Any]:
     return list(map(total, _operands(spec, gradients)))
 
 
-def _on_all_axes(spec: Pass, values: Sequence[Any], fields: Sequence[bool]) -> list[_Operand]:
+def _seeds(spec: Pass, cotangents: Sequence[Any]) -> list[_Operand]:
+    """The cotangents of a forward pass's results, which have the axes of all enclosing `vmap`s."""
     mapped = (True,) * len(spec.mapped)
-    return [_Operand(x, field, mapped) for x, field in zip(values, fields, strict=True)]
+    return [_Operand(x, spec.cotangent_field, mapped) for x in cotangents]
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, spec: Pass) -> tuple[list, list]:
@@ -151,10 +159,10 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, spec: Pass) -> list[An
     linear = tuple(map(ad.is_undefined_primal, operands))
     origin = spec.origin
     if origin is None or any(linear[i] for i in origin.primals):
-        seeds = _on_all_axes(spec, given, [True] * len(given))
+        seeds = _seeds(spec, given)
         return _summed(spec, _backward(spec, at_origin(operands)[0], seeds, linear))
     # Straight from the original cell, whose `custom_vjp` rules have no forward mode.
-    seeds = _on_all_axes(spec, scatter(given, origin.moved), [True] * len(origin.moved))
+    seeds = _seeds(spec, scatter(given, origin.moved))
     wanted = tuple(i is not None and linear[i] for i in origin.tangents)
     found = _backward(origin.spec, [operands[i] for i in origin.primals], seeds, wanted)
     by_place = dict(zip(origin.tangents, found, strict=True))
@@ -196,7 +204,7 @@ def _gradient_of_sum(
     """The gradient of the sum of all cells' one result, for the operands at these places."""
     sizes = spec.sizes(operands)
     ones = jnp.ones([sizes[axis] for axis in spec.grid_axes], spec.cell.out_avals[0].dtype)
-    seed = _Operand(ones, True, (False,) * len(spec.mapped))
+    seed = _Operand(ones, spec.cotangent_field, (False,) * len(spec.mapped))
     found = _backward(spec, operands, [seed], tuple(i in places for i in range(len(operands))))
     return [None if i is None else found[i] for i in places]
 
@@ -207,7 +215,7 @@ def _vjp_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, spec: Pass) -
     blanks = [
         jnp.zeros_like(x) if want else None for x, want in zip(primals, spec.wanted, strict=False)
     ]
-    paired, operands, places = _pairing(spec, primals, _operands(spec, blanks))
+    paired, operands, places = _pairing(spec, primals, _tangents(spec, blanks))
     by_place = dict(zip(places, nonzero(tangents), strict=False))
     moved, operands, _ = _tangent_pass(paired, operands, [*map(by_place.get, range(len(operands)))])
     assert moved.origin is not None
@@ -219,8 +227,10 @@ def _vjp_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, spec: Pass) -
 
 def _vjp_transpose(cotangents: Sequence[Any], *operands: Any, spec: Pass) -> list[Any]:
     point, linear = at_origin(operands)
-    fields = [i in spec.fields for i in range(len(spec.wanted))]
-    directions = _on_all_axes(spec, scatter(nonzero(cotangents), spec.wanted), fields)
+    directions = [
+        x._replace(mapped=(True,) * len(spec.mapped))
+        for x in _tangents(spec, scatter(nonzero(cotangents), spec.wanted))
+    ]
     paired, values, places = _pairing(spec, point, directions)
     return _summed(spec, _gradient_of_sum(paired, values, only(places[: len(point)], linear)))
 

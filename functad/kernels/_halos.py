@@ -116,7 +116,7 @@ class Cropped:
         for axis in sorted(range(cell.ndim), key=lambda axis: axis not in self.padded):
             if axis not in self.padded:
                 widths = [cell.radius[axis] * (a == axis) for a in range(x.ndim)]
-                x = _borders.pad(x, widths, cell.boundary)
+                x = _borders.pad(x, widths, cell.only_rule)
             x = lax.slice_in_dim(x, 0, cell.window[axis], axis=axis)
         return x
 
@@ -134,4 +134,5 @@ def _guarded(cell: Cell) -> Cell:
     shared, windows = ([abstract(a) for a in xs] for xs in (cell.shared_avals, cell.window_avals))
     mask = jax.ShapeDtypeStruct(cell.window, bool)
     jaxpr = jax.make_jaxpr(guarded)(shared, windows, windows, mask)
-    return dataclasses.replace(cell, jaxpr=jaxpr, num_shared=len(shared) + len(windows))
+    fields = (*cell.fields, cell.fields[0].tangent())
+    return Cell(jaxpr, len(shared) + len(windows), cell.radius, fields)

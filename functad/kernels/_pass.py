@@ -7,6 +7,7 @@ from typing import Any
 from jax.extend import core
 
 from functad.core import ByValue, Carrier, Flags
+from functad.kernels._boundary import Field
 from functad.kernels._cell import Cell
 
 Axes = tuple[str, ...]
@@ -56,6 +57,17 @@ class Pass(ByValue):
     def fields(self) -> range:
         """The positions of the fields among the operands."""
         return range(self.cell.num_shared, len(self.cell.jaxpr.in_avals))
+
+    @property
+    def cotangent_field(self) -> Field:
+        """A boundary for a cotangent that a cell reads. Any does: it reads only its own entry."""
+        return self.cell.fields[0].tangent()
+
+    def field(self, i: int) -> Field | None:
+        """The boundary of an operand, or None if all cells share it."""
+        if i < self.fields.start:
+            return None
+        return self.cell.fields[i - self.fields.start] if i in self.fields else self.cotangent_field
 
     @property
     def grid_axes(self) -> Axes:

@@ -49,7 +49,7 @@ class Split:
     def feasible(self, operands: Sequence[Any], mesh: Any) -> "Split":
         """Leave whole each axis whose blocks would be uneven, or thinner than a halo."""
         cell, sizes = self.spec.cell, self.spec.sizes(operands)
-        reach = [r + (r > 0 and cell.boundary == "reflect") for r in cell.radius]
+        reach = [r + (r > 0 and cell.only_rule == "reflect") for r in cell.radius]
         least = dict(zip(self.spec.grid_axes, reach, strict=True))
 
         def fits(axis: str) -> bool:
@@ -72,7 +72,7 @@ class Split:
         spec, cell, xs = self.spec, self.spec.cell, list(operands)
         over = [self.names.get(axis, ()) for axis in spec.grid_axes]
         padded = tuple(a for a in range(cell.ndim) if over[a] and cell.radius[a])
-        halos = {a: Halo(cell.radius[a], cell.boundary, mesh, over[a]) for a in padded}
+        halos = {a: Halo(cell.radius[a], cell.only_rule, mesh, over[a]) for a in padded}
         for i, a in itertools.product(spec.fields, padded):
             axis = spec.operand_axes(i).index(spec.grid_axes[a])
             xs[i] = halos[a].extend(xs[i], axis)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from functad.core import abstract, argument_name, function_name
+from functad.kernels._boundary import Field
 from functad.kernels._bounds import check_indices
 from functad.kernels._cell import BOUNDARIES, Cell
 from functad.kernels._meshless import trace_without_mesh
@@ -201,4 +202,6 @@ def _trace_cell(
         )
     values = [*traced.closure, *leaves]
     check_indices(traced.jaxpr, traced.closure, len(values))
-    return Cell(traced.jaxpr, len(values), radius, boundary), values, traced.out
+    rule = 0 if boundary == "zero" else boundary
+    field = Field(((rule, rule),) * len(radius))
+    return Cell(traced.jaxpr, len(values), radius, (field,) * len(fields)), values, traced.out

@@ -132,7 +132,7 @@ class Xla:
         widths = tuple(0 if axis in self.padded else r for axis, r in enumerate(cell.radius))
         axes = zip(fields[0].shape, cell.radius, widths, strict=False)
         grid, most = tuple(size - 2 * (r - width) for size, r, width in axes), self.tile_cells(cell)
-        slabs = Slabs.cut(grid, cell.radius, widths, cell.boundary, 2 * most, self.cpu)
+        slabs = Slabs.cut(grid, cell.radius, widths, cell.only_rule, 2 * most, self.cpu)
         if not self.cpu or min(most, slabs.lanes) < 4 * _lanes.ROW:
             return slabs, Runs.cover(slabs.lanes, most, self.cpu)
         # With one tile there is no loop, and XLA pads the block again for each tap that reads it.

@@ -145,7 +145,7 @@ def _field_gradients(
     # kernel gathers at the places outside, and the threads at the borders add its result.
     offsets = {offset for x in sent.values() for to in x for offset in to}
     senders = sum(len(_senders(cell, grid, offset, True)) for offset in offsets)
-    folds = cell.boundary in ("edge", "reflect")
+    folds = cell.only_rule in ("edge", "reflect")
     inline = folds and senders <= 2 * len(offsets)
     slabs: list[Slab] = []
     if folds and not inline:
@@ -164,7 +164,7 @@ def _senders(cell: Cell, grid: Offset, offset: Offset, fold: bool) -> list[Offse
     def along(n: int, o: int) -> list[int]:
         found = {-o}
         for p in range(min(abs(o), n)) if fold else ():  # The cells that reach out, from the end.
-            d = p if cell.boundary == "edge" else 2 * p - abs(o)
+            d = p if cell.only_rule == "edge" else 2 * p - abs(o)
             found.add(d if o < 0 else -d)
         return sorted(found)
 
@@ -179,10 +179,12 @@ def _gather(
     def arrives(site: Offset, sender: Offset, offset: Offset) -> Node:
         holds = sites.true
         for axis, (s, d, o) in enumerate(zip(site, sender, offset, strict=True)):
-            if cell.boundary != "wrap":
+            if cell.only_rule != "wrap":
                 holds &= sites.inside_along(axis, s + d)
             if d != -o:
-                holds &= sites.coordinate(axis, s + d + o, cell.boundary).eq(sites.origin[axis] + s)
+                holds &= sites.coordinate(axis, s + d + o, cell.only_rule).eq(
+                    sites.origin[axis] + s
+                )
         return holds
 
     # One column of senders along the tile at a time: its loads are used up before the next begins.
@@ -227,7 +229,7 @@ def _fold(
 
     def turn_in(low: Any, high: Any, axis: int) -> list[tuple[Slab, Any]]:
         n, r = grid[axis], cell.radius[axis]
-        if cell.boundary == "edge":
+        if cell.only_rule == "edge":
             low, high = (x.sum(axis, keepdims=True) for x in (low, high))
             return [((axis, 0, 1), low), ((axis, n - 1, 1), high)]
         return [((axis, 1, r), jnp.flip(low, axis)), ((axis, n - 1 - r, r), jnp.flip(high, axis))]

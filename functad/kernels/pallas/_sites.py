@@ -83,7 +83,7 @@ class Sites:
         index = self.graph.const(0)
         for axis, d in enumerate(offset):
             stride = math.prod(self.grid[axis + 1 :])
-            index += self.coordinate(axis, d, self.cell.boundary) * stride
+            index += self.coordinate(axis, d, self.cell.only_rule) * stride
         return index
 
     def load(self, name: Any, dtype: Any, offset: Offset, channel: int = 0, width: int = 1) -> Node:
@@ -117,7 +117,7 @@ class Sites:
             width = math.prod(self.cell.window_avals[number].shape[len(site) :])
             at = shifted(site, offset)
             value = self.load((node.op, number), node.dtype, at, channel, width)
-            return self.inside(at).select(value, 0) if self.cell.boundary == "zero" else value
+            return self.inside(at).select(value, 0) if self.cell.only_rule == "zero" else value
 
         return copy(self.graph, jobs, read, cut)
 

@@ -248,7 +248,7 @@ def _stencil(cutter: Cutter, eqn: Eqn, inputs: list[Value]) -> list[Value]:
     dims = [find(spec.operand_axes(k)) for k in range(len(inputs))]
     arrays, joint = lined_up(cutter, eqn, inputs, dims, x)
     if radius := dict(zip(spec.grid_axes, spec.cell.radius, strict=True)).get(axis, 0):
-        wraps = spec.cell.boundary == "wrap"
+        wraps = spec.cell.only_rule == "wrap"
         if wraps != cutter.setting.periodic or (wraps and x.place.length != cutter.period(x.place)):
             raise wrong_border(eqn)
         cutter.admit(x.place, radius + 1)

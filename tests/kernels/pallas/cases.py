@@ -11,6 +11,7 @@ from jax import lax
 
 from functad.core import compat
 from functad.kernels import pallas
+from functad.kernels._boundary import Field
 from functad.kernels._cell import Cell
 
 F32 = np.float32
@@ -48,7 +49,8 @@ class Case:
         windows = [jax.ShapeDtypeStruct(window + x.shape[ndim:], x.dtype) for x in fields]
         jaxpr, constants = compat.open_constants(jax.make_jaxpr(self.fun)(*shared, *windows))
         shared[:0] = map(np.asarray, constants)
-        return Cell(jaxpr, len(shared), self.radius, self.boundary)
+        rule = 0 if self.boundary == "zero" else self.boundary
+        return Cell(jaxpr, len(shared), self.radius, (Field(((rule, rule),) * ndim),) * len(fields))
 
 
 def reference(case, shared, fields):
