@@ -1,84 +1,203 @@
-"""Stencils on the CPU: the value and both gradients, beside plain JAX, PyTorch and Warp.
+"""Eight stencils on the CPU: the value and both gradients, beside plain JAX, PyTorch and Warp.
 
-    python benchmarks/stencils.py [--sizes 96 192] [--models network diffusion] [--all]
+    python benchmarks/stencils.py                                        # Everything.
+    python benchmarks/stencils.py --peers jax --forms 1 --cells waves3d  # A few seconds.
 
-All plain JAX forms run at the first size, and only those within twice the best time at the others,
-unless `--all` is given. PyTorch and Warp run if they are installed.
+PyTorch and Warp run if they are installed. Their first run compiles for some minutes, and later
+ones read their caches on disk.
+
+A cell's *floor* is the longer of two times. One moves its bytes at the speed of a copy: the forward
+pass reads the fields and writes the result, and the backward pass reads the fields and a cotangent
+and writes the gradients. The other does three times the cell's operations (once forward and twice
+back) at the speed of a large matrix product.
 """
 
 import argparse
+import dataclasses
+import functools
 import importlib.util
+import itertools
+import math
+import statistics
 import time
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from _harness import machine, race, table
-from _stencil_models import MODELS, jax_step, torch_step, volume
+from _stencil_models import MODELS, jax_step
 
 OURS = "fd.stencil"
-SLOW = 0.6  # Seconds. A contender that takes longer is timed by its one checked run.
+PEERS = {"jax": "JAX", "torch": "torch.compile", "warp": "Warp"}
+SLOW = 0.5  # Seconds. A contender that takes longer is timed by one run, after its checked one.
 
 
-def contenders(name, forms, size):
-    """Functions of no arguments, and the temporary bytes of those that JAX compiles."""
-    model, x = MODELS[name], volume(size)
-    args, runs, temps = jax.device_put((model.params, x)), {}, {}
-    for label, form in {OURS: model.stencil(), **forms}.items():
-        compiled = jax_step(form).lower(*args).compile()
-        runs[label] = lambda compiled=compiled: compiled(*args)
-        temps[label] = compiled.memory_analysis().temp_size_in_bytes
-    if importlib.util.find_spec("torch"):
-        torch_step(model.torch, model.params, volume(4))()  # Start up outside the timing.
-        runs["PyTorch"] = torch_step(model.torch, model.params, x)
-    if importlib.util.find_spec("warp"):
-        from _stencil_warp import warp_step
+@dataclasses.dataclass
+class Result:
+    """The race of one cell. The dicts are by contender, and times are in seconds."""
 
-        warp_step(name, model.params, volume(4))()  # Compile outside the timing.
-        runs["Warp"] = warp_step(name, model.params, x)
-    return runs, temps
+    grid: tuple[int, ...]
+    floor: tuple[float, str] = (0, "")  # The time, and what sets it.
+    times: dict[str, float] = dataclasses.field(default_factory=dict)
+    compile_times: dict[str, float] = dataclasses.field(default_factory=dict)
+    temporary_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    def best(self, peer):
+        """The fastest of a peer's forms."""
+        return min((label for label in self.times if label.startswith(peer)), key=self.times.get)
+
+    def speedup(self, peer):
+        return self.times[self.best(peer)] / self.times[OURS]
 
 
 def check(label, got, want):
-    # Warp adds millions of terms to each parameter's gradient one by one, in float32.
-    shared = 0.1 if label == "Warp" else 5e-3
-    pairs = [*zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)]
-    for i, (a, b) in enumerate(pairs, 1):
-        tolerance = (1e-4 if i == len(pairs) else shared) * np.abs(b).max()
-        np.testing.assert_allclose(np.asarray(a), b, rtol=0, atol=tolerance, err_msg=label)
+    def compare(got, want, tolerance):
+        for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+            allowed = tolerance * np.abs(b).max()
+            assert np.abs(np.asarray(a) - b).max() <= allowed, f"{label} differs: {a} and {b}"
+
+    (value, (shared, *fields)), (true_value, (true_shared, *true_fields)) = got, want
+    compare(fields, true_fields, 1e-4)
+    compare(value, true_value, 5e-3)
+    # Warp adds a million terms to each parameter's gradient one by one, in float32.
+    compare(shared, true_shared, 0.1 if label == "Warp" else 5e-3)
 
 
-def measure(runs):
-    want, times = jax.device_get(runs[OURS]()), {}
-    for label, run in runs.items():
+def measure(runs, want, seconds):
+    def once(run):
         start = time.perf_counter()
-        got = jax.block_until_ready(run())
-        times[label] = time.perf_counter() - start
-        check(label, got, want)
+        jax.block_until_ready(run())
+        return time.perf_counter() - start
+
+    for label, run in runs.items():
+        check(label, run(), want)
+    times = {label: once(run) for label, run in runs.items()}
     quick = {label: run for label, run in runs.items() if times[label] < SLOW or label == OURS}
-    return times | race(quick, seconds=0.5, rounds=3)
+    return times | race(quick, seconds, rounds=3)
+
+
+@functools.cache
+def operations_a_second():
+    x = jnp.ones((1024, 1024))
+    product = jax.jit(jnp.matmul)
+    return 2 * len(x) ** 3 / race({"": lambda: product(x, x)}, 0.3)[""]
+
+
+def bytes_a_second(size):
+    """Read and written. The copy is made in place, so that it pays for no new memory."""
+    state = [jnp.zeros(size // 4)]
+    copy = jax.jit(jnp.negative, donate_argnums=0)
+
+    def run():
+        state[0] = copy(state[0])
+        return state[0]
+
+    return 2 * size / race({"": run}, 0.1)[""]
+
+
+def floor(model, grid, fields):
+    def size(tree):
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+    inputs = size(fields)
+    outputs = size(jax.eval_shape(next(iter(model.plain.values())), model.params, *fields))
+    moving = (3 * inputs + 2 * outputs) / bytes_a_second(2 * inputs + outputs)
+    computing = 3 * model.operations * math.prod(grid) / operations_a_second()
+    return max((moving, "bytes"), (computing, "operations"))
+
+
+def run_cell(name, options):
+    model = MODELS[name]
+    grid = (options.side,) * len(model.grid) if options.side else model.grid
+    if options.odd:
+        grid = tuple((n | 1) + step for n, step in zip(grid, (-4, 2, -2), strict=False))
+    fields = model.fields(grid)
+    args = jax.device_put((model.params, *fields))
+    # The first plain form is always there, as the reference.
+    plain = itertools.islice(model.plain.items(), options.forms if "jax" in options.peers else 1)
+    forms = {OURS: model.stencil(options.backend)} | {f"JAX, {key}": form for key, form in plain}
+    result = Result(grid)
+    runs = {}
+    for label, form in forms.items():
+        start = time.perf_counter()
+        compiled = jax_step(form).lower(*args).compile()
+        result.compile_times[label] = time.perf_counter() - start
+        result.temporary_bytes[label] = compiled.memory_analysis().temp_size_in_bytes
+        runs[label] = functools.partial(compiled, *args)
+    want = jax.device_get(list(runs.values())[1]())
+    if "torch" in options.peers:
+        from _stencil_torch import torch_step
+
+        runs["torch.compile"] = torch_step(name, model.params, *fields, compiled=True)
+    if "warp" in options.peers:
+        from _stencil_warp import warp_step
+
+        runs["Warp"] = warp_step(name, model.params, *fields)
+    result.times = measure(runs, want, options.seconds)
+    result.floor = floor(model, grid, fields)
+    return result
+
+
+def print_cell(name, result):
+    rows = [
+        (
+            label,
+            seconds * 1e3,
+            seconds / result.times[OURS],
+            result.temporary_bytes[label] / 1e6 if label in result.temporary_bytes else "",
+            result.compile_times.get(label, ""),
+        )
+        for label, seconds in result.times.items()
+    ]
+    header = ["form", "ms", "time / ours", "temporary MB", "compiling, s"]
+    table(f"{name}, {' x '.join(map(str, result.grid))}", header, rows)
+
+
+def print_summary(results, peers):
+    rows = [
+        (
+            name,
+            result.times[OURS] * 1e3,
+            *map(result.speedup, peers),
+            result.floor[0] * 1e3,
+            result.floor[1],
+            result.times[OURS] / result.floor[0],
+            result.compile_times[OURS],
+        )
+        for name, result in results.items()
+    ]
+    header = ["cell", "ms", *peers, "floor, ms", "set by", "time / floor", "compiling, s"]
+    table("functad's time, and its speed as a multiple of each peer's best form", header, rows)
+    print()
+    for peer in peers:
+        ratios = [result.speedup(peer) for result in results.values()]
+        print(
+            f"{peer}: {min(ratios):.3g} to {max(ratios):.3g} times, "
+            f"with a geometric mean of {statistics.geometric_mean(ratios):.3g}."
+        )
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sizes", type=int, nargs="+", default=[96, 192])
-    parser.add_argument("--models", nargs="+", choices=[*MODELS], default=[*MODELS])
-    parser.add_argument("--all", action="store_true")
+    installed = [peer for peer in PEERS if importlib.util.find_spec(peer)]
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--cells", nargs="+", choices=[*MODELS], default=[*MODELS])
+    parser.add_argument("--peers", nargs="+", choices=installed, default=installed)
+    parser.add_argument("--forms", type=int, help="try only so many plain JAX forms of a cell")
+    parser.add_argument("--backend", default="auto", help="as for fd.stencil")
+    parser.add_argument("--side", type=int, help="of the grid, in place of each cell's usual one")
+    parser.add_argument("--odd", action="store_true", help="give each axis another odd length")
+    parser.add_argument("--seconds", type=float, default=0.4, help="to time each contender for")
     options = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     print(machine())
-    for name in options.models:
-        forms = {f"JAX, {label}": form for label, form in MODELS[name].plain.items()}
-        for size in options.sizes:
-            runs, temps = contenders(name, forms, size)
-            times = measure(runs)
-            memory = {k: (temp / 1e6, temp / temps[OURS]) for k, temp in temps.items()}
-            table(
-                f"{name}, {size}^3 cells",
-                ["form", "ms", "time / ours", "temporary MB", "memory / ours"],
-                [(k, t * 1e3, t / times[OURS], *memory.get(k, ("", ""))) for k, t in times.items()],
-            )
-            best = min(map(times.get, forms))
-            forms = {k: form for k, form in forms.items() if options.all or times[k] < 2 * best}
+    jax.jit(jnp.sin).lower(0.0).compile()  # JAX's start-up is no part of a cell's compile time.
+    results = {}
+    for name in options.cells:
+        results[name] = run_cell(name, options)
+        print_cell(name, results[name])
+    print_summary(results, [PEERS[peer] for peer in options.peers])
 
 
 if __name__ == "__main__":

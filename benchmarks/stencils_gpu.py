@@ -17,6 +17,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from _harness import machine, race, table
+from _stencil_models._plain import box, pad, slices
+from _stencil_models.diffusion import diffuse
 
 CALLS = 20  # Queued together, so that the time is the GPU's and not that of waiting for it.
 
@@ -30,13 +32,13 @@ def _shift(x, axis, step):
 
 def network_unrolled(p, x):
     """No matrix product, so XLA can fuse the whole forward pass."""
-    taps = models._shifted(models._pad(x), models.OFFSETS)
+    taps = slices(x, box(1, 3), "edge")
     unit = lambda h: jnp.tanh(sum(t * p["w"][i, h] for i, t in enumerate(taps)) + p["b"][h])
     return sum(unit(h) * p["v"][h] for h in range(len(p["v"])))
 
 
 def network_broadcast(p, x):
-    taps = models._shifted(models._pad(x), models.OFFSETS)
+    taps = slices(x, box(1, 3), "edge")
     column = lambda v: v[:, None, None, None]
     hidden = sum(t * column(w) for t, w in zip(taps, p["w"], strict=True)) + column(p["b"])
     return (jnp.tanh(hidden) * column(p["v"])).sum(0)
@@ -44,22 +46,12 @@ def network_broadcast(p, x):
 
 def network_channels_first(p, x):
     kernel = p["w"].T.reshape(-1, 1, 3, 3, 3)
-    hidden = jax.lax.conv(models._pad(x)[None, None], kernel, (1, 1, 1), "VALID")[0]
+    hidden = jax.lax.conv(pad(x, 1, 3, "edge")[None, None], kernel, (1, 1, 1), "VALID")[0]
     return (jnp.tanh(hidden + p["b"][:, None, None, None]) * p["v"][:, None, None, None]).sum(0)
 
 
 def diffusion_shifts(p, x):
-    return models._diffuse(p, x, [_shift(x, a, s) for a in range(3) for s in (-1, 1)], jnp.exp)
-
-
-def diffusion_fluxes(p, x):
-    """Rewritten by hand to compute each flux once, for both of its cells."""
-    total = 0
-    for axis in range(3):
-        d = jnp.diff(x, axis=axis)
-        widths = [(1, 1) if a == axis else (0, 0) for a in range(3)]
-        total += jnp.diff(jnp.pad(d * jnp.exp(-p["sharpness"] * d * d), widths), axis=axis)
-    return x + p["rate"] * total
+    return diffuse(p, x, [_shift(x, a, s) for a in range(3) for s in (-1, 1)])
 
 
 GPU_FORMS = {
@@ -68,7 +60,7 @@ GPU_FORMS = {
         "broadcast": network_broadcast,
         "conv, channels first": network_channels_first,
     },
-    "diffusion": {"shifts": diffusion_shifts, "fluxes": diffusion_fluxes},
+    "diffusion": {"shifts": diffusion_shifts},
 }
 
 
@@ -102,13 +94,13 @@ def compare(name, size, torch_compile):
     contenders = {key: queued(step, *args) for key, step in steps.items()}
     if importlib.util.find_spec("torch"):
         import torch
+        from _stencil_torch import torch_step
 
         torch.backends.cudnn.benchmark = True
-        peers = {"PyTorch": model.torch}
-        if torch_compile:
-            peers["PyTorch, compiled"] = torch.compile(model.torch, dynamic=False)
-        for key, form in peers.items() if torch.cuda.is_available() else ():
-            contenders[key] = queued(models.torch_step(form, params, x, "cuda"))
+        peers = {"PyTorch": False} | ({"PyTorch, compiled": True} if torch_compile else {})
+        for key, compiled in peers.items() if torch.cuda.is_available() else ():
+            step = torch_step(name, params, x, compiled=compiled, device="cuda")
+            contenders[key] = queued(step)
     want = steps["fd.stencil"](*args)
     errors = {key: difference(run(), want) for key, run in contenders.items()}
     # Forms with no matrix product are in float32 too. Those with one are as much as 1% off.
@@ -131,7 +123,7 @@ def compare(name, size, torch_compile):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--sizes", type=int, nargs="+", default=[256], help="the volume's side")
-    parser.add_argument("--cells", nargs="+", choices=models.MODELS, default=list(models.MODELS))
+    parser.add_argument("--cells", nargs="+", choices=GPU_FORMS, default=list(GPU_FORMS))
     parser.add_argument("--torch-compile", action="store_true", help="also time torch.compile")
     args = parser.parse_args()
     if jax.default_backend() != "gpu":

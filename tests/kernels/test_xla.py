@@ -84,7 +84,7 @@ def test_a_batch_that_needs_several_chunks(monkeypatch):
     assert_close(*(value_and_gradients(f)(0.7, normal(5, 4)) for f in (ours, reference)))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["network", "diffusion"])
 def test_no_window_is_built_and_every_run_gives_the_same_bits(name):
     model = MODELS[name]
     params, x = jax.device_put((model.params, normal(96, 96, 96)), jax.devices("cpu")[0])
