@@ -1,5 +1,6 @@
 """Settings shared by the tests and the docstring examples."""
 
+import gc
 import importlib.util
 import os
 
@@ -44,3 +45,9 @@ def x64():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a CUDA device")
+
+
+def pytest_collection_finish():
+    # JAX's caches hold millions of objects, which Python would search for cycles again and again.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)

@@ -18,6 +18,7 @@ import builtins
 import contextlib
 import contextvars
 import dataclasses
+import enum
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -64,7 +65,28 @@ def as_pytrees(view: View, trees: Sequence[PyTree], stops_early: bool = False) -
         return list(trees)  # As in nearly all of optax's calls.
     is_mask = [not _has_float_arrays(tree) for tree in trees]
     converted = [_convert(view, x, mask) for x, mask in zip(trees, is_mask, strict=True)]
-    return _line_up(view, converted, is_mask, stops_early) if len(trees) > 1 else converted
+    if len(trees) > 1:
+        return _line_up(view, converted, is_mask, stops_early)
+    if not stops_early:
+        _refuse_missing_labels(view, converted[0])
+    return converted
+
+
+def _refuse_missing_labels(view: View, tree: PyTree) -> None:
+    """Raise if a tree of labels has `None` for a trained leaf.
+
+    `None` in a mask counts as False. Optax makes one mask for each label, and the leaf would be in
+    none of them, so its raw gradient would be taken for its update.
+    """
+    found = jax.tree.leaves_with_path(tree, is_leaf=lambda x: x is None)
+    if not any(isinstance(x, str | int | enum.Enum) and type(x) is not bool for _, x in found):
+        return
+    for path, label in found:
+        if label is None and view.trains(path):
+            raise ValueError(
+                f"optax's labels{keystr(path)} is None, but the parameters are trained there. Give "
+                "it a label. To leave it as it is, map that label to optax.set_to_zero()."
+            )
 
 
 def _are_ready(trees: Sequence[PyTree]) -> bool:
@@ -147,6 +169,9 @@ def _line_up(
         for i in preference:
             if isinstance(nodes[i], Untrained):
                 return [nodes[i]] * len(nodes)
+        is_off = nodes[0] is None and not stops_early and any(x is not None for x in nodes)
+        if is_off and is_mask[0]:
+            return [False, *nodes[1:]]
         first = Container.of(nodes[0])
         if first is None:  # A leaf of the first tree stands for whatever the others have there.
             return nodes

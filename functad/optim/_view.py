@@ -154,6 +154,10 @@ class View:
         """The shape and dtype of each trained leaf."""
         return [_shape_of(x) for x in self.values]
 
+    def trains(self, path: KeyPath) -> bool:
+        """Whether optax's pytree has a leaf at this path, or below it."""
+        return any(own[: len(path)] == path for own in self._index_at)
+
     def read(self, struct: PyTree, name: str) -> list[Any]:
         """What a struct that is built as the parameters holds at the trained leaves."""
         return self._treedef.flatten_up_to(struct, name)

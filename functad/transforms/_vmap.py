@@ -18,6 +18,7 @@ from functad.tree import (
     checked_wrap,
     describe,
     flatten,
+    is_rows,
     mutable_objects,
     show,
     unwrap,
@@ -73,6 +74,8 @@ def vmap(
         leaves, treedef = flatten((opened, kwargs), name=name, objects=originals)
         treedef.check_static(name, hashable=False)
         axes = _axes_by_leaf(specs, leaves, treedef, name)
+        if any(axes):
+            _check_rows_axes((opened, kwargs), (specs, 0), "in_axes", name)
         _check_sizes(leaves, axes, treedef, name, axis_size)
         object_axes = _axes_by_object(originals, leaves, axes, treedef)
         change_axes = tuple(dict.fromkeys(object_axes))
@@ -85,6 +88,8 @@ def vmap(
             given = [x if skip else y for skip, x, y in zip(untouched, args, rebuilt, strict=True)]
             watch = Watch(copies)
             result = checked_wrap(f(*given, **keywords), "result")
+            if any(grouping.labels):
+                _check_rows_axes(unwrap(result), out_axes, "out_axes", "result")
             changes = watch.changes()
             by_axis = tuple(_only_on_axis(changes, object_axes, axis) for axis in change_axes)
             return grouping.split(result), by_axis
@@ -117,6 +122,18 @@ def _axes_by_leaf(
 ) -> list[Axis]:
     axes = labels_of((specs, 0), treedef, _is_axis, lambda path: f"in_axes for {show(name, path)}")
     return [None if type(x) in (float, complex) else a for x, a in zip(leaves, axes, strict=True)]
+
+
+def _check_rows_axes(tree: PyTree, axes: PyTree, option: str, name: Naming) -> None:
+    """Raise if `Rows` are mapped over any axis but 0. It would be taken for their slots."""
+    leaves, treedef = flatten(tree, is_rows, name)
+    found = treedef.flatten_up_to(axes, option, _is_axis)
+    for path, leaf, axis in zip(treedef.paths, leaves, found, strict=True):
+        if is_rows(leaf) and any(flatten(axis, _is_axis)[0]):
+            raise ValueError(
+                f"{show(name, path)} is Rows, and {option} gives it {axis}. Rows can be stacked "
+                "along axis 0 only. Give it 0, or call .todense() first."
+            )
 
 
 def _axes_by_object(

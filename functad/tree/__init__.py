@@ -42,6 +42,7 @@ from functad.tree._select import replace
 from functad.tree._select import select as select
 from functad.tree._store import from_dict, to_dict
 from functad.tree._treedef import Treedef as Treedef
+from functad.tree._vector import is_rows as is_rows
 from functad.tree._vector import norm, ravel, vdot
 from functad.tree._wrap import Wrapped as Wrapped
 from functad.tree._wrap import checked_wrap as checked_wrap

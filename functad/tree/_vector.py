@@ -28,18 +28,27 @@ Leaf = Any
 
 def _floats(tree: PyTree, name: str) -> tuple[list[Leaf], Treedef, list[int]]:
     """The leaves of a struct, its structure, and the indices of those that are in its vector."""
-    leaves, treedef = flatten(tree, _is_rows, name)
+    leaves, treedef = flatten(tree, is_rows, name)
     treedef.check_static(name, hashable=False)
+    _refuse_stacks(leaves, treedef, name)
     chosen = [i for i, x in enumerate(leaves) if is_inexact(x) and treedef.trainable[i]]
     return leaves, treedef, chosen
 
 
-def _is_rows(x: object) -> bool:
+def is_rows(x: object) -> bool:
+    """Whether this is `Rows`, for the folders below the one that defines it."""
     return is_whole(x) and hasattr(x, "todense")
 
 
+def _refuse_stacks(leaves: Sequence[Leaf], treedef: Treedef, name: str) -> None:
+    """A stack of `Rows` has the `shape` of one table, so it would be broadcast against others."""
+    for i, leaf in enumerate(leaves):
+        if is_rows(leaf):
+            leaf._refuse_stack(show(name, treedef.paths[i]))
+
+
 def _dense(x: Leaf) -> jax.Array:
-    return x.todense() if _is_rows(x) else jnp.asarray(x)
+    return x.todense() if is_rows(x) else jnp.asarray(x)
 
 
 def _common_dtype(leaves: Sequence[Leaf], *least: DTypeLike) -> jnp.dtype:
@@ -108,6 +117,7 @@ def vdot(a: PyTree, b: PyTree) -> jax.Array:
     """
     leaves, treedef, chosen = _floats(a, "a")
     others = treedef.flatten_up_to(b, "b")
+    _refuse_stacks(others, treedef, "b")
     pairs = {i: (leaves[i], others[i]) for i in chosen if others[i] is not None}
     for i, (x, y) in pairs.items():
         if not is_inexact(y) or getattr(x, "shape", ()) != getattr(y, "shape", ()):
@@ -120,19 +130,19 @@ def vdot(a: PyTree, b: PyTree) -> jax.Array:
 
 
 def _leaf_vdot(x: Leaf, y: Leaf, dtype: jnp.dtype) -> jax.Array:
-    if _is_one_rows(x):
+    if _has_slots(x):
         indices, x = _distinct_rows(x)
         y = _rows_at(y, indices)
-    elif _is_one_rows(y):
+    elif _has_slots(y):
         indices, y = _distinct_rows(y)
         x = _rows_at(x, indices)
     # Not `jnp.vdot`: a GPU may multiply matrices with fewer digits than float32 has.
     return jnp.sum(jnp.conj(_dense(x).astype(dtype)) * _dense(y).astype(dtype))
 
 
-def _is_one_rows(x: Leaf) -> bool:
-    """Whether this is `Rows` with some slots, and not a stack of them such as `vmap` makes."""
-    return _is_rows(x) and x.indices.ndim == 1 and x.indices.size != 0
+def _has_slots(x: Leaf) -> bool:
+    """Whether this is `Rows` that is not empty."""
+    return is_rows(x) and x.indices.size != 0
 
 
 def _distinct_rows(rows: Leaf) -> tuple[jax.Array, jax.Array]:
@@ -143,7 +153,7 @@ def _distinct_rows(rows: Leaf) -> tuple[jax.Array, jax.Array]:
 
 def _rows_at(table: Leaf, indices: jax.Array) -> jax.Array:
     """These rows of an array or of `Rows`, with zeros for padding, and without building a table."""
-    if not _is_one_rows(table):
+    if not _has_slots(table):
         return _dense(table).at[indices].get(mode="fill", fill_value=0)
     own, values = _distinct_rows(table)
     slots = jnp.searchsorted(own, indices)
@@ -162,6 +172,6 @@ def norm(tree: PyTree) -> jax.Array:
     dtype = _common_dtype(floats, jnp.float32)
     total = jnp.zeros((), jnp.finfo(dtype).dtype)
     for leaf in floats:
-        x = (_distinct_rows(leaf)[1] if _is_one_rows(leaf) else _dense(leaf)).astype(dtype)
+        x = (_distinct_rows(leaf)[1] if _has_slots(leaf) else _dense(leaf)).astype(dtype)
         total += jnp.sum(jnp.real(jnp.conj(x) * x))
     return jnp.sqrt(total)

@@ -98,6 +98,19 @@ def test_a_struct_is_a_mask_wherever_it_is_used(make, frozen):
     assert firsts(first_update(make(mask), params, frozen)) == [2, *[1][: not frozen], 1, 2]
 
 
+def test_none_is_false_in_a_mask_but_is_no_label():
+    params = {"z": layer(), "a": layer()}
+    assert firsts(first_update(doubled({"z": Layer(True, None), "a": None}), params)) == [
+        2,
+        1,
+        1,
+        1,
+    ]
+    tx = optax.partition({"a": optax.scale(2)}, Layer("a", None))
+    with pytest.raises(ValueError, match=r"labels\.b is None"):
+        first_update(tx, layer())
+
+
 def test_labels_that_can_be_called_are_not():
     assert firsts(first_update(labelled(Layer(True, False)), layer())) == [2, 1]
 

@@ -133,6 +133,8 @@ def test_a_stack_has_arithmetic_but_updates_no_table(name):
         stack.to_scipy,
         lambda: fd.apply_updates(E, stack),
         lambda: tx.update(stack, tx.init(E), E),
+        lambda: fd.tree.norm(stack),
+        lambda: fd.tree.vdot(E, stack),
     ):
         with pytest.raises(ValueError, match=r"stack of Rows with the leading axes \(4,\)"):
             use()
@@ -146,6 +148,29 @@ def test_a_stack_along_another_axis_can_only_be_mapped_over_again(axis):
     with pytest.raises(ValueError, match="along axis 0 only"):
         stack.todense()
     np.testing.assert_allclose(jax.vmap(fd.Rows.todense, axis)(stack), each()[1][:3], atol=1e-6)
+
+
+@pytest.mark.parametrize("axis", [1, -1])
+def test_our_vmap_refuses_another_axis_for_rows(axis):
+    both = lambda ids: {"rows": rows_of(ids), "ids": ids}
+    with pytest.raises(ValueError, match=r"result\['rows'\] is Rows, and out_axes gives it"):
+        jax.eval_shape(fd.vmap(both, out_axes=axis), IDS)
+    with pytest.raises(ValueError, match=r"stack is Rows, and in_axes gives it"):
+        fd.vmap(lambda stack: stack.todense(), axis)(stacked())
+    found = jax.jit(fd.vmap(both, out_axes={"rows": 0, "ids": axis}))(IDS)
+    np.testing.assert_allclose(found["rows"].todense(), each()[1], atol=1e-6)
+    np.testing.assert_array_equal(found["ids"], IDS.T)
+
+
+def test_norm_and_vdot_sum_the_repeats_of_joined_rows():
+    @jax.jit
+    def measures(stack):
+        joined = tree_map(lambda x: x.reshape(-1, *x.shape[2:]), stack)
+        return fd.tree.norm(joined) ** 2, fd.tree.vdot(joined, joined), fd.tree.vdot(E, joined)
+
+    dense = np.sum(each()[1], 0)
+    wanted = [np.vdot(dense, dense), np.vdot(dense, dense), np.vdot(E, dense)]
+    np.testing.assert_allclose(measures(stacked()), wanted, rtol=1e-5)
 
 
 def across_vmap(collective):

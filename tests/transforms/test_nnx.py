@@ -299,6 +299,21 @@ def test_a_change_that_cannot_be_written_back_is_an_error():
         fd.jit(lambda x: fd.grad(Net.__call__)(model, x))(X)
 
 
+@pytest.mark.parametrize("where", ["cell", "tiled", "scan"])
+def test_a_change_in_a_cell_a_tile_or_a_scans_xs_is_an_error(where):
+    def count(calls, x):
+        calls[...] += 1
+        return x
+
+    calls = {
+        "cell": fd.stencil(lambda calls, w: count(calls, w[1]), radius=1, ndim=1),
+        "tiled": fd.tiled(count, tile=(2,)),
+        "scan": lambda calls, x: fd.scan(lambda x, calls: (count(calls, x), None), x, calls),
+    }
+    with pytest.raises(ValueError, match=r"changes (calls|xs).*BatchStat"):
+        calls[where](nnx.BatchStat(jnp.zeros(2)), np.ones(4, "float32"))
+
+
 def test_map_and_replace_keep_what_is_shared():
     model = fd.tree.map(lambda x: x, Net(streams(0)))
     model = fd.tree.replace(model, lambda m: m.head.bias, nnx.Param(jnp.ones(4)))
