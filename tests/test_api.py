@@ -152,7 +152,8 @@ def test_imports_point_downward_and_use_only_public_jax():
 
 
 def test_importing_loads_no_peer():
-    code = "import sys, functad; print({'torch', 'equinox', 'flax', 'scipy'} & set(sys.modules))"
+    peers = {"torch", "equinox", "flax", "scipy", "llvmlite"}
+    code = f"import sys, functad; print({peers} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
