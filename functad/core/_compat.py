@@ -1,4 +1,8 @@
-"""All that differs between the JAX releases we support. Ask what is present, not which version."""
+"""Everything that differs between the supported releases of JAX, so that no other file need ask.
+
+Each function tests for the feature itself, and not for a version number. It then also works on a
+nightly build, and shows which branch to delete when the oldest release is dropped.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +13,15 @@ from jax.interpreters import partial_eval
 
 
 def closed(jaxpr: Any) -> core.ClosedJaxpr:
-    """A jaxpr with `.jaxpr` and `.consts`. Newer releases have one class for both forms."""
+    """The jaxpr in a form that has `.jaxpr` and `.consts`.
+
+    Older releases have two classes, `Jaxpr` and `ClosedJaxpr`. Newer ones have one for both.
+    """
     return jaxpr if hasattr(jaxpr, "consts") else core.ClosedJaxpr(jaxpr, ())
 
 
 def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many are carried."""
+    """The numbers of constants and of carried values among the operands of a `scan` equation."""
     if "ft_in" in eqn.params:
         consts, carry, _ = map(len, eqn.params["ft_in"].unpack())
         return consts, carry
@@ -22,16 +29,18 @@ def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
 
 
 def open_constants(jaxpr: core.ClosedJaxpr) -> tuple[core.ClosedJaxpr, list[Any]]:
-    """The same program with its constants as leading inputs, and their values."""
+    """Return the same program with its constants as its first inputs, and those constants."""
     old = jaxpr.jaxpr
-    inputs, info = [*old.constvars, *old.invars], old.debug_info.with_unknown_names()
+    inputs = [*old.constvars, *old.invars]
+    info = old.debug_info.with_unknown_names()  # The old names are too few for the new inputs.
     return closed(core.Jaxpr([], inputs, old.outvars, old.eqns, old.effects, info)), [*jaxpr.consts]
 
 
 def is_batched(x: object) -> bool:
-    """Whether a value has the axis of the innermost `vmap`, which must be directly inside a trace.
+    """Whether the innermost `vmap` has batched `x`. Call it directly in the mapped function.
 
-    JAX has no public way to ask. If this wrongly said no, `out_axes=None` would raise.
+    JAX has no public way to ask, so this reads an attribute of the tracer. If a release renames
+    that, the answer is always no, and the caller's `out_axes=None` raises: nothing is silent.
     """
     return getattr(x, "batch_dim", None) is not None
 
@@ -39,10 +48,13 @@ def is_batched(x: object) -> bool:
 def def_dce_rule(
     primitive: core.Primitive, rule: Callable[[list[bool], core.JaxprEqn], Any]
 ) -> None:
-    """Register `rule(used results, eqn)`. Newer releases pass one more argument in between."""
+    """Tell JAX how to drop the unused results of a primitive: by `rule(used, eqn)`.
+
+    `used` has a flag for each result. Newer releases pass a third argument, between those two.
+    """
     partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
 
 
-# The oldest GPU that Mosaic GPU compiles for. On an older one it aborts the process, so there is
-# nothing to ask but the version.
+# The lowest compute capability for which Mosaic GPU compiles. On an older GPU it aborts the
+# process, so we cannot try it and see, and must go by the version.
 MOSAIC_FROM = (8, 0) if jax.__version_info__ >= (0, 11, 2) else (9, 0)

@@ -1,4 +1,17 @@
-"""The one jaxpr walker. A pass is a rule for one equation; `evaluate` runs the loop."""
+"""Trace a function to a jaxpr, look through a jaxpr, and run one with some equations changed.
+
+Most of functad's transforms are *passes*: they run a traced program again, and do something else at
+certain equations. A pass supplies only its *rule*, a function from one equation and the values of
+its inputs to the values of its outputs. `evaluate` does the rest. This one turns sines to cosines:
+
+>>> def rule(eqn, inputs):
+...     return [jnp.cos(*inputs)] if eqn.primitive.name == "sin" else rebind(eqn, inputs)
+>>> jaxpr = jax.make_jaxpr(lambda x: 2 * jax.lax.sin(x))(0.0)
+>>> float(evaluate(jaxpr, [0.0], rule)[0])
+2.0
+
+The rule sees a `jit`, a `scan` or a `cond` as one equation. `_descend.py` applies it inside them.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +29,7 @@ Rule = Callable[[core.JaxprEqn, list[Any]], Sequence[Any]]
 
 
 def rebind(eqn: core.JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
-    """Hand an equation back to JAX as it came."""
+    """Apply the equation, unchanged, to these inputs. It is the default rule."""
     out = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
     return list(out) if eqn.primitive.multiple_results else [out]
 
@@ -24,15 +37,19 @@ def rebind(eqn: core.JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
 def evaluate(jaxpr: Any, args: Sequence[Any], rule: Rule = rebind) -> list[Any]:
     """Run a jaxpr, closed or not, with `rule` giving the outputs of each equation.
 
-    Values may be anything that the rule understands; constants and literals arrive as they are.
+    `args` and the rule's results need not be arrays: a pass may use a class of its own. The rule
+    must also take plain arrays, since constants and literals reach it as they are.
     """
     closed = compat.closed(jaxpr)
     env = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
     env.update(zip(closed.jaxpr.invars, args, strict=True))
-    read = lambda atom: atom.val if isinstance(atom, core.Literal) else env[atom]
+
+    def read(atom: core.Var | core.Literal) -> Any:
+        return atom.val if isinstance(atom, core.Literal) else env[atom]
+
     for eqn in closed.jaxpr.eqns:
         names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-        # Equations bound again keep the user's source line.
+        # Without this, errors and profiles would name this line in place of the user's.
         origin = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
         with origin, eqn.ctx.manager:
             env.update(zip(eqn.outvars, rule(eqn, [read(v) for v in eqn.invars]), strict=True))
@@ -53,7 +70,10 @@ def within(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
 
 
 class Carrier:
-    """The base of a dataclass that holds jaxprs, and is itself a parameter of a primitive."""
+    """The base of a dataclass that holds jaxprs, and is itself a parameter of a primitive.
+
+    JAX does not look inside such a parameter. `equations` does, if its class derives from this one.
+    """
 
     def contents(self) -> dict[str, object]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}  # type: ignore
@@ -88,13 +108,24 @@ def source_line(eqn: core.JaxprEqn) -> str:
 
 
 def located(eqn: core.JaxprEqn, caller: core.JaxprEqn) -> core.JaxprEqn:
-    """`eqn`, at its caller's line if it has none, as inside the functions of `jax.numpy`."""
+    """`eqn` with a source line for error messages: its own, or else that of the enclosing equation.
+
+    An equation inside a function of `jax.numpy` has no line in the user's code.
+    """
     return eqn if source_line(eqn) else eqn.replace(source_info=caller.source_info)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Traced:
-    """A function of structs as a pure function of leaves: `traced(*closure, *argument leaves)`."""
+    """A function of structs, traced to a program of flat arrays that closes over nothing.
+
+    Call it as `traced(*traced.closure, *leaves)`, with the leaves of the arguments.
+
+    Attributes:
+        jaxpr: The program.
+        closure: The arrays and tracers that the function closed over, which are its first inputs.
+        out: The structure of the function's result, whose leaves the program returns.
+    """
 
     jaxpr: core.ClosedJaxpr
     closure: list[Any]
@@ -105,7 +136,11 @@ class Traced:
 
 
 def trace(fun: Callable[..., Any], *args: Any) -> Traced:
-    """Trace `fun` on structs of arrays or `ShapeDtypeStruct`s. Its closure becomes input."""
+    """Trace `fun` on structs of arrays or `ShapeDtypeStruct`s.
+
+    What it closes over becomes an input, so that a primitive can take that as an operand, and give
+    it a gradient.
+    """
     leaves, treedef = flatten(args)
     outs: list[Treedef] = []
 
@@ -120,7 +155,11 @@ def trace(fun: Callable[..., Any], *args: Any) -> Traced:
 
 
 def derivative(jaxpr: core.ClosedJaxpr, wanted: Sequence[bool]) -> core.ClosedJaxpr:
-    """A reverse pass to the `wanted` inputs, in which custom rules show what they compute."""
+    """The program of a backward pass to the `wanted` inputs. It is for reading, not for running.
+
+    In `jaxpr`, a custom derivative rule is an opaque function. Here it has become equations, which
+    can be compared or analysed. The outputs serve as their own cotangents, for their types alone.
+    """
 
     def pull_back(*args: Any) -> Any:
         def floats(some: dict[int, Any]) -> list[Any]:
@@ -134,7 +173,7 @@ def derivative(jaxpr: core.ClosedJaxpr, wanted: Sequence[bool]) -> core.ClosedJa
 
 
 def abstract(x: Any, shape: Sequence[int] | None = None) -> jax.ShapeDtypeStruct:
-    """The type of a leaf, perhaps with another shape, to trace on."""
+    """The type of an array or an aval, as an argument to trace with. `shape` replaces its own."""
     aval = x if isinstance(x, jax.ShapeDtypeStruct | jax.core.ShapedArray) else jax.typeof(x)
     shape = aval.shape if shape is None else tuple(shape)
     return jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=aval.weak_type)

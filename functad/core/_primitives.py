@@ -26,6 +26,6 @@ ELEMENTWISE = _names("""
 
 
 def draws_by_batch(eqn: core.JaxprEqn) -> bool:
-    """Whether it uses "rbg" keys. Under `vmap` they draw all lanes' numbers from the first key."""
+    """Whether it uses "rbg" keys. Under `vmap`, all examples draw from the first key."""
     dtypes = (str(getattr(v.aval, "dtype", "")) for e in within(eqn) for v in e.invars)
     return uses(eqn, "rng_bit_generator") or any(name.endswith("rbg>") for name in dtypes)

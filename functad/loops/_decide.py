@@ -1,4 +1,4 @@
-"""A hard decision with a stand-in derivative."""
+"""A hard decision with a surrogate derivative."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 def decide(logits: ArrayLike) -> jax.Array:
     """Return exactly 1.0 where `logits > 0` and 0.0 elsewhere, with the sigmoid's derivative.
 
-    A step has no useful derivative, so this one is a stand-in (a "straight-through" estimate). It
+    A step has no useful derivative, so this one is a surrogate (a "straight-through" estimate). It
     says which way to move a logit, and will not agree with finite differences.
 
     >>> fd.decide(jnp.array([-2.0, 0.0, 3.0])).tolist()

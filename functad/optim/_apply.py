@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import keystr
 
-from functad.optim._view import typed_as
+from functad.optim._lens import typed_as
 from functad.sparse import Rows, Write, add_rows, finish_in_order
 from functad.tree import PyTree, describe, flatten, is_inexact
 

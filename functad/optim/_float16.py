@@ -12,34 +12,34 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from functad.core import warn
-from functad.optim._view import View
+from functad.optim._lens import Lens
 from functad.tree import PyTree
 
 _DIVISOR = {"div": 1, "rsqrt": 0}  # The operand by which each primitive divides.
 
 
-def warn_of_underflow(view: View, state: PyTree, update: Callable[..., PyTree]) -> None:
+def warn_of_underflow(lens: Lens, state: PyTree, update: Callable[..., PyTree]) -> None:
     """Warn if `update(grads, state, params, **keywords)` divides by float16 leaves of `state`."""
     with_paths, structure = jax.tree.flatten_with_path(state)
     # A scalar that belongs to no parameter is a hyperparameter, and not made of gradients.
     narrow = [
-        _is_float16(x) and (x.ndim > 0 or view.owner(path) is not None) for path, x in with_paths
+        _is_float16(x) and (x.ndim > 0 or lens.owner(path) is not None) for path, x in with_paths
     ]
     if not any(narrow):
         return
 
     def step(leaves: list[jax.Array], values: list[jax.Array]) -> PyTree:
-        grads = view.pack(values)
+        grads = lens.pack(values)
         offered = {"value": jnp.float32(1), "grad": grads, "value_fn": lambda _: jnp.float32(1)}
-        return update(grads, structure.unflatten(leaves), view.pack_params(values), **offered)
+        return update(grads, structure.unflatten(leaves), lens.pack_params(values), **offered)
 
     # In float32, since some versions of optax refuse to trace Adam's default `eps` in float16.
     leaves = [_widened(x) for _, x in with_paths]
     try:
-        jaxpr = jax.make_jaxpr(step)(leaves, [_widened(x) for x in view.shapes]).jaxpr
+        jaxpr = jax.make_jaxpr(step)(leaves, [_widened(x) for x in lens.shapes]).jaxpr
     except Exception:  # It needs keywords that only the caller has. A warning must not fail `init`.
         return
-    if _divides_by(jaxpr, narrow + [False] * len(view.grads)):
+    if _divides_by(jaxpr, narrow + [False] * len(lens.grads)):
         paths = [path for (path, _), is_narrow in zip(with_paths, narrow, strict=True) if is_narrow]
         warn(
             f"This optimiser keeps state in float16, such as state{jax.tree_util.keystr(paths[-1])}"

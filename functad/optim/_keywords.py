@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import optax
 
+from functad.optim._lens import Lens
 from functad.optim._masks import seeing_structs
 from functad.optim._stand_ins import Container
 from functad.optim._state import to_struct
-from functad.optim._view import View
 from functad.sparse import Rows
 from functad.tree import PyTree, node_of
 
@@ -19,33 +19,33 @@ _OFFERED = ("value", "grad", "value_fn", "obj_fn", "grad_fn")
 """Optax's names for facts about the loss. A training step may offer them to any optimiser."""
 
 
-def translated(view: View, x: object, grads: list[jax.Array]) -> object:
+def translated(lens: Lens, x: object, grads: list[jax.Array]) -> object:
     """A keyword's value as optax should see it. `grads` is the gradient, with dense tables."""
 
     def dense(i: int, rows: Rows) -> jax.Array:
-        return grads[i] if rows is view.grads[i] else rows.todense()
+        return grads[i] if rows is lens.grads[i] else rows.todense()
 
     if callable(x) and (node_of(x) is None or isinstance(x, jax.tree_util.Partial)):
-        return _on_structs(view, x, dense)
-    return view.pack_if_alike(x, dense)
+        return _on_structs(lens, x, dense)
+    return lens.pack_if_alike(x, dense)
 
 
 def _on_structs(
-    view: View, fun: Callable[..., object], dense: Callable[[int, Rows], jax.Array]
+    lens: Lens, fun: Callable[..., object], dense: Callable[[int, Rows], jax.Array]
 ) -> Callable[..., object]:
     """Let optax call a function of the user's struct, such as the loss, with its own pytree."""
 
     def as_struct(arg: object) -> object:
         parts = Container.of(arg)
-        if not (parts and view.root and parts.signature == view.root.signature):
+        if not (parts and lens.root and parts.signature == lens.root.signature):
             return arg
-        return to_struct(view, arg) if view.params is None else to_struct(view, arg, view.params)
+        return to_struct(lens, arg) if lens.params is None else to_struct(lens, arg, lens.params)
 
     @functools.wraps(fun, updated=())  # Optax reads the signature, to choose the keywords to pass.
     def on_pytrees(*args: object, **kwargs: object) -> object:
         with seeing_structs(None):  # The user's loss must mean what it means outside.
             result = fun(*map(as_struct, args), **kwargs)
-        return view.pack_if_alike(result, dense)
+        return lens.pack_if_alike(result, dense)
 
     return on_pytrees
 

@@ -7,7 +7,7 @@ serve, but cannot be undone, and would change the meaning of the user's other co
 
 So while `init` or `update` runs, the public functions of `jax.tree` and `jax.tree_util` are
 diverted (see `_divert.py`). Each first converts its arguments to true pytrees that line up with the
-`View` of the parameters, and then does its usual work. Calls from other threads, and from inside
+`Lens` of the parameters, and then does its usual work. Calls from other threads, and from inside
 JAX or functad, pass straight through, so JAX's transforms and caches never meet the change.
 
 Here a *mask* is any struct that describes the parameters and holds no float arrays: Booleans,
@@ -30,33 +30,33 @@ from jax.tree_util import KeyPath, keystr
 
 import functad.tree
 from functad.optim._divert import Diversion, diverted
+from functad.optim._lens import Kind, Lens, without_wrapper
 from functad.optim._stand_ins import Container, Key, Untrained
 from functad.optim._state import to_struct
-from functad.optim._view import Kind, View, without_wrapper
 from functad.tree import PyTree, Wrapped, describe, flatten, is_inexact, is_traced
 
-_view: contextvars.ContextVar[View | None] = contextvars.ContextVar("view", default=None)
+_lens: contextvars.ContextVar[Lens | None] = contextvars.ContextVar("lens", default=None)
 
 
 @contextlib.contextmanager
-def seeing_structs(view: View | None) -> Iterator[None]:
-    """Inside the block, JAX's tree functions see structs as `view` does. `None` suspends that."""
+def seeing_structs(lens: Lens | None) -> Iterator[None]:
+    """Inside the block, JAX's tree functions see structs as `lens` does. `None` suspends that."""
     diversions = [*_TREE_FUNCTIONS, _UNWRAP]
-    if view and view.root and any("__call__" in vars(c) for c in view.root.node.cls.__mro__):
+    if lens and lens.root and any("__call__" in vars(c) for c in lens.root.node.cls.__mro__):
         diversions.append(_CALLABLE)
-    token = _view.set(view)
+    token = _lens.set(lens)
     try:
         with diverted(diversions):
             yield
     finally:
-        _view.reset(token)
+        _lens.reset(token)
 
 
 def is_seeing_structs() -> bool:
-    return _view.get() is not None
+    return _lens.get() is not None
 
 
-def as_pytrees(view: View, trees: Sequence[PyTree], stops_early: bool = False) -> list[PyTree]:
+def as_pytrees(lens: Lens, trees: Sequence[PyTree], stops_early: bool = False) -> list[PyTree]:
     """The structs as true pytrees that line up with each other.
 
     `stops_early` says that the caller has an `is_leaf`, and may take a container for a leaf.
@@ -64,15 +64,15 @@ def as_pytrees(view: View, trees: Sequence[PyTree], stops_early: bool = False) -
     if _are_ready(trees):
         return list(trees)  # As in nearly all of optax's calls.
     is_mask = [not _has_float_arrays(tree) for tree in trees]
-    converted = [_convert(view, x, mask) for x, mask in zip(trees, is_mask, strict=True)]
+    converted = [_convert(lens, x, mask) for x, mask in zip(trees, is_mask, strict=True)]
     if len(trees) > 1:
-        return _line_up(view, converted, is_mask, stops_early)
+        return _line_up(lens, converted, is_mask, stops_early)
     if not stops_early:
-        _refuse_missing_labels(view, converted[0])
+        _refuse_missing_labels(lens, converted[0])
     return converted
 
 
-def _refuse_missing_labels(view: View, tree: PyTree) -> None:
+def _refuse_missing_labels(lens: Lens, tree: PyTree) -> None:
     """Raise if a tree of labels has `None` for a trained leaf.
 
     `None` in a mask counts as False. Optax makes one mask for each label, and the leaf would be in
@@ -82,7 +82,7 @@ def _refuse_missing_labels(view: View, tree: PyTree) -> None:
     if not any(isinstance(x, str | int | enum.Enum) and type(x) is not bool for _, x in found):
         return
     for path, label in found:
-        if label is None and view.trains(path):
+        if label is None and lens.trains(path):
             raise ValueError(
                 f"optax's labels{keystr(path)} is None, but the parameters are trained there. Give "
                 "it a label. To leave it as it is, map that label to optax.set_to_zero()."
@@ -105,19 +105,19 @@ def _has_float_arrays(tree: PyTree) -> bool:
     return any(hasattr(x, "dtype") and is_inexact(x) for x in flatten(tree)[0])
 
 
-def _convert(view: View, x: PyTree, is_mask: bool) -> PyTree:
+def _convert(lens: Lens, x: PyTree, is_mask: bool) -> PyTree:
     """`x` with stand-ins for its plain structs. A mask also loses what describes no parameter."""
     x = without_wrapper(x)
     parts = Container.of(x)
     if parts is None:
         return x
-    kind = view.kinds.get(parts.signature)
+    kind = lens.kinds.get(parts.signature)
     visible = parts.visible
     if visible is None and kind:
         visible = kind.example.visible
     elif visible is None and parts.is_record and not jax.tree_util.is_tree_node(type(x)):
         # Other dataclasses stay leaves, as Adafactor's record of each leaf's results must.
-        if not is_mask or callable(x) or not _resembles_mask(view, parts):
+        if not is_mask or callable(x) or not _resembles_mask(lens, parts):
             return x
         # As a leaf it would count as True. As a pytree it will not match, and JAX will say so.
         visible = tuple(key for key in parts.entries if key not in parts.static_fields)
@@ -127,15 +127,15 @@ def _convert(view: View, x: PyTree, is_mask: bool) -> PyTree:
         if visible is None or key in visible:
             if is_mask and kind:
                 child = _unless_untrained(kind, key, child)
-            entries[key] = _convert(view, child, is_mask)
+            entries[key] = _convert(lens, child, is_mask)
     if visible == parts.visible and _same(entries, parts.entries):
         return x  # Equinox's `tree_at` finds nodes by their identity.
     return parts.build(entries, visible)
 
 
-def _resembles_mask(view: View, record: Container) -> bool:
+def _resembles_mask(lens: Lens, record: Container) -> bool:
     """Whether a record of another class or form than the parameters' seems meant for their mask."""
-    names = {keystr((key,), simple=True) for _, keys in view.kinds for key in keys}
+    names = {keystr((key,), simple=True) for _, keys in lens.kinds for key in keys}
     shares_a_name = any(keystr((key,), simple=True) in names for key in record.entries)
     return shares_a_name or all(type(x) is bool for x in record.entries.values())
 
@@ -158,10 +158,10 @@ def _unless_untrained(kind: Kind, key: Key, child: PyTree) -> PyTree:
 
 
 def _line_up(
-    view: View, trees: list[PyTree], is_mask: list[bool], stops_early: bool
+    lens: Lens, trees: list[PyTree], is_mask: list[bool], stops_early: bool
 ) -> list[PyTree]:
     """Give the trees the same untrained places, and the same stand-in classes."""
-    # A tree of arrays came from the view, so its form wins. Among masks the last wins, since optax
+    # A tree of arrays came from the lens, so its form wins. Among masks the last wins, since optax
     # passes the user's mask first.
     preference = sorted(reversed(range(len(trees))), key=is_mask.__getitem__)
 
@@ -178,7 +178,7 @@ def _line_up(
         parts = [first]
         for node in nodes[1:]:
             other = Container.of(node)
-            is_removed = isinstance(node, optax.MaskedNode) and first.signature in view.kinds
+            is_removed = isinstance(node, optax.MaskedNode) and first.signature in lens.kinds
             if is_removed and not stops_early:
                 # An outer mask has removed this part, which an inner one describes leaf by leaf.
                 spread = {key: node if first.shows(key) else x for key, x in first.entries.items()}
@@ -208,14 +208,14 @@ def _same(a: dict[Key, PyTree], b: dict[Key, PyTree]) -> bool:
     return all(a[key] is b[key] for key in a)
 
 
-def _view_for(caller: str) -> View | None:
-    """The view that applies to a call from this module.
+def _lens_for(caller: str) -> Lens | None:
+    """The lens that applies to a call from this module.
 
     JAX and functad rely on the exact meaning of the tree functions. Only the name of the calling
     module tells their calls from others.
     """
-    view = _view.get()
-    return None if view is None or caller.partition(".")[0] in ("jax", "functad") else view
+    lens = _lens.get()
+    return None if lens is None or caller.partition(".")[0] in ("jax", "functad") else lens
 
 
 def _tree_function(
@@ -226,14 +226,14 @@ def _tree_function(
     *args: object,
     **kwargs: object,
 ) -> Any:
-    view = _view_for(caller)
-    if view is None:
+    lens = _lens_for(caller)
+    if lens is None:
         return original(*args, **kwargs)
     bound = signature.bind(*args, **kwargs)
     given = bound.arguments
     names = [name for name in _TREE_ARGUMENTS if name in given]
     trees = [*(given[name] for name in names), *given.get("rest", ())]
-    trees = as_pytrees(view, trees, stops_early=given.get("is_leaf") is not None)
+    trees = as_pytrees(lens, trees, stops_early=given.get("is_leaf") is not None)
     given.update(zip(names, trees, strict=False))
     if "rest" in given:
         given["rest"] = tuple(trees[len(names) :])
@@ -242,18 +242,18 @@ def _tree_function(
 
 def _callable(original: Callable[[object], bool], caller: str, x: object) -> bool:
     """Labels that are built as a model have its `__call__`. Optax would call them."""
-    view = _view_for(caller)
-    if view and view.root and isinstance(x, view.root.node.cls) and not _has_float_arrays(x):
+    lens = _lens_for(caller)
+    if lens and lens.root and isinstance(x, lens.root.node.cls) and not _has_float_arrays(x):
         return False
     return original(x)
 
 
 def _unwrap(original: Callable[[Wrapped], PyTree], caller: str, wrapped: PyTree) -> PyTree:
     """In a user's own transformation, `fd.tree.unwrap` turns optax's pytree into the struct."""
-    view = _view_for(caller)
-    if view is None or isinstance(wrapped, Wrapped):
+    lens = _lens_for(caller)
+    if lens is None or isinstance(wrapped, Wrapped):
         return original(wrapped)
-    return to_struct(view, wrapped)
+    return to_struct(lens, wrapped)
 
 
 def _tree_functions() -> Iterator[Diversion]:

@@ -2,7 +2,7 @@
 
 Optax runs unchanged, and nothing here knows how an optimiser is built. Each call has three parts:
 
-1. It converts its arguments to true pytrees of only the leaves that have a gradient. `_view.py`
+1. It converts its arguments to true pytrees of only the leaves that have a gradient. `_lens.py`
    does that for the gradient and the parameters, `_state.py` for the state, and `_keywords.py` for
    further keywords. `_order.py` chooses the order of the leaves.
 2. It runs optax, with JAX's tree functions able to see into masks that are structs (`_masks.py`).
@@ -23,11 +23,11 @@ from functad.core import warn
 from functad.optim._apply import check_shapes
 from functad.optim._float16 import warn_of_underflow
 from functad.optim._keywords import call_update, translated
+from functad.optim._lens import Lens, strong
 from functad.optim._masks import as_pytrees, is_seeing_structs, seeing_structs
 from functad.optim._order import memory_of
 from functad.optim._rowwise import Table, update_by_rows
 from functad.optim._state import to_pytree, to_struct
-from functad.optim._view import View, strong
 from functad.sparse import Rows
 from functad.tree import PyTree, Treedef, describe, flatten, is_inexact, is_tracer
 
@@ -60,69 +60,69 @@ class _Optimizer:
         # Any float leaf may have a gradient later, so each gets state.
         kept = zip(leaves, treedef.layout, strict=True)
         grads = treedef.gradient([x if is_inexact(x) or layout else None for x, layout in kept])
-        view = self.orders.view_for_init(grads, params, self._init)
-        state = self._init(view, view.pack([strong(x) for x in view.values]))
-        warn_of_underflow(view, state, lambda *args, **extra: self._update(view, args, extra))
-        return to_struct(view, _on_mesh_of(leaves, state))
+        lens = self.orders.lens_for_init(grads, params, self._init)
+        state = self._init(lens, lens.pack([strong(x) for x in lens.values]))
+        warn_of_underflow(lens, state, lambda *args, **extra: self._update(lens, args, extra))
+        return to_struct(lens, _on_mesh_of(leaves, state))
 
     def update(
         self, grads: PyTree, state: PyTree, params: PyTree = None, **extra: object
     ) -> tuple[PyTree, PyTree]:
         if is_seeing_structs():
             return call_update(self.tx, (grads, state, params), extra)
-        view = self.orders.view_for_update(grads, params, self._init)
-        if not view.grads:
+        lens = self.orders.lens_for_update(grads, params, self._init)
+        if not lens.grads:
             return grads, state
-        _check_gradient(view)
-        inner = self._open(view, state)
+        _check_gradient(lens)
+        inner = self._open(lens, state)
 
         def run(
             grads: Sequence[jax.Array], inner: PyTree, values: Sequence[jax.Array]
         ) -> tuple[PyTree, PyTree]:
             grads = [strong(g) for g in grads]
-            given = None if params is None else view.pack([strong(x) for x in values])
-            if view.slow is not None:
-                given = optax.LookaheadParams(given, view.pack(view.slow))  # type: ignore
-            keywords = {name: translated(view, x, grads) for name, x in extra.items()}
-            return self._update(view, (view.pack(grads), inner, given), keywords)
+            given = None if params is None else lens.pack([strong(x) for x in values])
+            if lens.slow is not None:
+                given = optax.LookaheadParams(given, lens.pack(lens.slow))  # type: ignore
+            keywords = {name: translated(lens, x, grads) for name, x in extra.items()}
+            return self._update(lens, (lens.pack(grads), inner, given), keywords)
 
-        if any(isinstance(g, Rows) for g in view.grads):
-            updates, inner = _run_by_rows(view, run, inner)
-            return view.gradient(updates), to_struct(view, inner, state)
-        updates, inner = run(view.grads, inner, view.values)
-        return _as_gradient(view, updates), to_struct(view, inner, state)
+        if any(isinstance(g, Rows) for g in lens.grads):
+            updates, inner = _run_by_rows(lens, run, inner)
+            return lens.gradient(updates), to_struct(lens, inner, state)
+        updates, inner = run(lens.grads, inner, lens.values)
+        return _as_gradient(lens, updates), to_struct(lens, inner, state)
 
     def by_rows(self, grads: PyTree, state: PyTree, params: PyTree) -> list[jax.Array]:
         """The arrays of `params` and `state` that `update` changes by rows."""
-        view = self.orders.view_for_update(grads, params, self._init)
-        tables = [i for i, g in enumerate(view.grads) if isinstance(g, Rows)]
+        lens = self.orders.lens_for_update(grads, params, self._init)
+        tables = [i for i, g in enumerate(lens.grads) if isinstance(g, Rows)]
         if not tables:
             return []
-        inner = self._open(view, state)
-        owned = zip(jax.tree.leaves(inner), _row_owners(view, inner), strict=True)
-        return [view.values[i] for i in tables] + [x for x, owner in owned if owner in tables]
+        inner = self._open(lens, state)
+        owned = zip(jax.tree.leaves(inner), _row_owners(lens, inner), strict=True)
+        return [lens.values[i] for i in tables] + [x for x, owner in owned if owner in tables]
 
-    def _init(self, view: View, params: PyTree) -> PyTree:
-        with seeing_structs(view):
+    def _init(self, lens: Lens, params: PyTree) -> PyTree:
+        with seeing_structs(lens):
             state = self.tx.init(params)
-        (state,) = as_pytrees(view, [state])
+        (state,) = as_pytrees(lens, [state])
         # A Python number would come back from the first step as an array, and compile it again.
         return jax.tree.map(lambda x: strong(x) if type(x) in (int, float) else x, state)
 
     def _update(
-        self, view: View, args: tuple[PyTree, ...], keywords: dict[str, object]
+        self, lens: Lens, args: tuple[PyTree, ...], keywords: dict[str, object]
     ) -> tuple[PyTree, PyTree]:
-        with seeing_structs(view):
+        with seeing_structs(lens):
             updates, state = call_update(self.tx, args, keywords)
-        return as_pytrees(view, [updates])[0], as_pytrees(view, [state])[0]
+        return as_pytrees(lens, [updates])[0], as_pytrees(lens, [state])[0]
 
-    def _open(self, view: View, state: PyTree) -> PyTree:
+    def _open(self, lens: Lens, state: PyTree) -> PyTree:
         """The state as optax should see it."""
         template = self.template
-        if template is None or template.params != (view.structure, view.shapes):
-            made = jax.eval_shape(lambda xs: self._init(view, view.pack_params(xs)), view.shapes)
-            template = self.template = _Template((view.structure, view.shapes), made)
-        return to_pytree(view, state, template.state)
+        if template is None or template.params != (lens.structure, lens.shapes):
+            made = jax.eval_shape(lambda xs: self._init(lens, lens.pack_params(xs)), lens.shapes)
+            template = self.template = _Template((lens.structure, lens.shapes), made)
+        return to_pytree(lens, state, template.state)
 
     def _warn_of_floats(self, leaves: list[object], treedef: Treedef) -> None:
         floats = [path for path, x in zip(treedef.paths, leaves, strict=True) if type(x) is float]
@@ -136,61 +136,61 @@ class _Optimizer:
             )
 
 
-def _check_gradient(view: View) -> None:
+def _check_gradient(lens: Lens) -> None:
     """Refuse a gradient of another shape than its parameter, which optax would broadcast."""
-    if view.params is not None:
-        for name, x, g in zip(view.names, view.values, view.grads, strict=True):
+    if lens.params is not None:
+        for name, x, g in zip(lens.names, lens.values, lens.grads, strict=True):
             # DP-SGD takes one gradient for each example. `_as_gradient` checks that it sums them.
             per_example = is_inexact(x) and np.ndim(g) > 0 and np.shape(g)[1:] == np.shape(x)
             if isinstance(g, Rows) or not per_example:
                 check_shapes(name, x, g, "gradient")
 
 
-def _as_gradient(view: View, updates: PyTree) -> PyTree:
+def _as_gradient(lens: Lens, updates: PyTree) -> PyTree:
     """Optax's updates, in a struct that is built as the gradient."""
-    if jax.tree.structure(updates) != view.structure:  # Lookahead updates two copies.
-        return to_struct(view, updates)
-    values = view.unpack(updates)
-    if view.params is not None:
-        for name, x, g, update in zip(view.names, view.values, view.grads, values, strict=True):
+    if jax.tree.structure(updates) != lens.structure:  # Lookahead updates two copies.
+        return to_struct(lens, updates)
+    values = lens.unpack(updates)
+    if lens.params is not None:
+        for name, x, g, update in zip(lens.names, lens.values, lens.grads, values, strict=True):
             if np.shape(update) != np.shape(x):
                 check_shapes(name, x, g, "gradient")
-    return view.gradient(values)
+    return lens.gradient(values)
 
 
-def _run_by_rows(view: View, run: Run, state: PyTree) -> tuple[list[jax.Array | Rows], PyTree]:
+def _run_by_rows(lens: Lens, run: Run, state: PyTree) -> tuple[list[jax.Array | Rows], PyTree]:
     """Apply `run`, which is written for dense gradients, to the rows that the gradient touches."""
     tables = [
         Table.of("params" + name, g) if isinstance(g, Rows) else None
-        for name, g in zip(view.names, view.grads, strict=True)
+        for name, g in zip(lens.names, lens.grads, strict=True)
     ]
     kept, structure = jax.tree.flatten(state)
-    values = [] if view.params is None else [strong(x) for x in view.values]
+    values = [] if lens.params is None else [strong(x) for x in lens.values]
 
     def on_lists(inputs: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
         first = len(tables)
         last = first + len(kept)
         updates, new = run(inputs[:first], structure.unflatten(inputs[first:last]), inputs[last:])
         if jax.tree.structure((updates, new)) != jax.tree.structure(
-            (view.pack(view.shapes), state)
+            (lens.pack(lens.shapes), state)
         ):
             next(filter(None, tables)).refuse("it changes the structure of its state or updates")
-        return view.unpack(updates), jax.tree.leaves(new)
+        return lens.unpack(updates), jax.tree.leaves(new)
 
-    of_state = [None if owner is None else tables[owner] for owner in _row_owners(view, state)]
+    of_state = [None if owner is None else tables[owner] for owner in _row_owners(lens, state)]
     owners = [*tables, *of_state, *tables[: len(values)]]
-    updates, new = update_by_rows(on_lists, [*view.grads, *kept, *values], owners)
+    updates, new = update_by_rows(on_lists, [*lens.grads, *kept, *values], owners)
     return updates, structure.unflatten(new)
 
 
-def _row_owners(view: View, state: PyTree) -> list[int | None]:
+def _row_owners(lens: Lens, state: PyTree) -> list[int | None]:
     """For each leaf of the state, the trained leaf whose rows lie along its first axis, if any."""
     owners = []
     for path, x in jax.tree.leaves_with_path(state):
-        owner = view.owner(path)
-        has_rows = owner is not None and np.shape(x)[:1] == np.shape(view.grads[owner])[:1]
+        owner = lens.owner(path)
+        has_rows = owner is not None and np.shape(x)[:1] == np.shape(lens.grads[owner])[:1]
         # If the parameters are one array, every path matches, a random key's too.
-        owners.append(owner if has_rows and (view.root or is_inexact(x)) else None)
+        owners.append(owner if has_rows and (lens.root or is_inexact(x)) else None)
     return owners
 
 

@@ -16,12 +16,12 @@ import jax
 import optax
 from jax.interpreters import partial_eval as pe
 
+from functad.optim._lens import Lens, Orders, Place
 from functad.optim._stand_ins import Key, Untrained
-from functad.optim._view import Orders, Place, View
 from functad.tree import PyTree
 
-Init = Callable[[View, PyTree], PyTree]
-"""Runs optax's `init` on a pytree of this view."""
+Init = Callable[[Lens, PyTree], PyTree]
+"""Runs optax's `init` on a pytree of this lens."""
 
 
 class OrderMemory:
@@ -32,33 +32,33 @@ class OrderMemory:
         self.settled: dict[Place, tuple[Key, ...]] = {}
         self.flat: dict[tuple[str, ...], bool] = {}  # By the paths of the trained leaves.
 
-    def view_for_init(self, grads: PyTree, params: PyTree, init: Init) -> View:
-        view = View(grads, params)
-        for place, order in view.given_orders.items():
+    def lens_for_init(self, grads: PyTree, params: PyTree, init: Init) -> Lens:
+        lens = Lens(grads, params)
+        for place, order in lens.given_orders.items():
             self.at_init.setdefault(place, order)
-        return self._reordered(view, grads, params, self.at_init | self.settled, init)
+        return self._reordered(lens, grads, params, self.at_init | self.settled, init)
 
-    def view_for_update(self, grads: PyTree, params: PyTree, init: Init) -> View:
-        view = View(grads, params)
-        given = view.given_orders | self.settled
-        started = view.given_orders | self.at_init | self.settled
-        if started != given and self._is_flat(view, init):
-            first = View(grads, params, started)
-            if not _start_alike(first, View(grads, params, given), init):
+    def lens_for_update(self, grads: PyTree, params: PyTree, init: Init) -> Lens:
+        lens = Lens(grads, params)
+        given = lens.given_orders | self.settled
+        started = lens.given_orders | self.at_init | self.settled
+        if started != given and self._is_flat(lens, init):
+            first = Lens(grads, params, started)
+            if not _start_alike(first, Lens(grads, params, given), init):
                 given = started
         self.settled = given
-        return self._reordered(view, grads, params, given, init)
+        return self._reordered(lens, grads, params, given, init)
 
     def _reordered(
-        self, view: View, grads: PyTree, params: PyTree, orders: Orders, init: Init
-    ) -> View:
-        differs = any(orders[place] != order for place, order in view.orders.items())
-        return View(grads, params, orders) if differs and self._is_flat(view, init) else view
+        self, lens: Lens, grads: PyTree, params: PyTree, orders: Orders, init: Init
+    ) -> Lens:
+        differs = any(orders[place] != order for place, order in lens.orders.items())
+        return Lens(grads, params, orders) if differs and self._is_flat(lens, init) else lens
 
-    def _is_flat(self, view: View, init: Init) -> bool:
-        names = tuple(sorted(view.names))
+    def _is_flat(self, lens: Lens, init: Init) -> bool:
+        names = tuple(sorted(lens.names))
         if names not in self.flat:
-            self.flat[names] = _is_flat(view, init)
+            self.flat[names] = _is_flat(lens, init)
         return self.flat[names]
 
 
@@ -74,28 +74,28 @@ def memory_of(tx: optax.GradientTransformation) -> OrderMemory:
         return OrderMemory()
 
 
-def _shared_state(view: View, init: Init, values: list[jax.Array]) -> list[jax.Array]:
+def _shared_state(lens: Lens, init: Init, values: list[jax.Array]) -> list[jax.Array]:
     """The leaves of a fresh state that belong to no one parameter."""
-    state = init(view, view.pack_params(values))
-    return [x for path, x in jax.tree.leaves_with_path(state) if view.owner(path) is None]
+    state = init(lens, lens.pack_params(values))
+    return [x for path, x in jax.tree.leaves_with_path(state) if lens.owner(path) is None]
 
 
-def _is_flat(view: View, init: Init) -> bool:
+def _is_flat(lens: Lens, init: Init) -> bool:
     """Whether the state that belongs to no one parameter changes when the parameters are gone."""
-    shared = jax.eval_shape(lambda values: _shared_state(view, init, values), view.shapes)
-    gone = view.pack_params([Untrained((), shape) for shape in view.shapes])
+    shared = jax.eval_shape(lambda values: _shared_state(lens, init, values), lens.shapes)
+    gone = lens.pack_params([Untrained((), shape) for shape in lens.shapes])
     try:
-        bare = jax.tree.leaves(jax.eval_shape(lambda: init(view, gone)))
+        bare = jax.tree.leaves(jax.eval_shape(lambda: init(lens, gone)))
     except Exception:  # It cannot start without arrays. Taking it for flat is the safe side.
         return True
     return [x.shape for x in shared] != [x.shape for x in bare]
 
 
-def _start_alike(a: View, b: View, init: Init) -> bool:
+def _start_alike(a: Lens, b: Lens, init: Init) -> bool:
     """Whether a fresh state is the same in both orders, as a vector of zeros is."""
     shapes = []
-    for view in (a, b):
-        traced = jax.make_jaxpr(lambda values, v=view: _shared_state(v, init, values))(view.shapes)
+    for lens in (a, b):
+        traced = jax.make_jaxpr(lambda values, v=lens: _shared_state(v, init, values))(lens.shapes)
         _, reads = pe.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals))
         if any(reads):
             return False

@@ -2,7 +2,7 @@
 
 A loss that ends in a comparison or a rounding has a gradient of zero everywhere, and training then
 silently does nothing. A gradient that happens to be zero at one point is no such fault. To tell
-them apart, the loss is passed through a *tap*: an identity function whose fate shows whether the
+them apart, the loss is passed through a *marker*: an identity function whose fate shows whether the
 gradient depends on the loss at all.
 """
 
@@ -26,9 +26,9 @@ from functad.transforms import (
 )
 from functad.tree import Changes, Mutable, PyTree, Selector, Wrapped, flatten, unwrap, write_back
 
-Tap = Callable[[ArrayLike], ArrayLike]
-Tapped = Callable[[Tap, Arguments], PyTree]
-"""From a tap and a call's arguments to the loss's value and gradient."""
+Marker = Callable[[ArrayLike], ArrayLike]
+Marked = Callable[[Marker, Arguments], PyTree]
+"""From a marker and a call's arguments to the loss's value and gradient."""
 
 _SCALE = "the scale of the loss"
 
@@ -45,24 +45,24 @@ def checked_gradient(
     """As `value_and_grad`, with a warning if the gradient is zero whatever the values are."""
     warned = False
 
-    def with_tap(tap: Tap, arguments: Arguments) -> tuple[PyTree, PyTree]:
+    def with_marker(marker: Marker, arguments: Arguments) -> tuple[PyTree, PyTree]:
         @wraps(loss)
-        def tapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
+        def marked(*args: PyTree, **kwargs: PyTree) -> PyTree:
             value, aux = split_aux(loss, loss(*args, **kwargs), has_aux)
             value = check_scalar(loss, value)
-            return tap(value), (value, aux)
+            return marker(value), (value, aux)
 
         args, kwargs = arguments
-        both = differentiate(tapped, has_aux=True, wrt=wrt, frozen=frozen, method=method)
+        both = differentiate(marked, has_aux=True, wrt=wrt, frozen=frozen, method=method)
         (_, (value, aux)), grads = both(*args, **kwargs)
         return (value, unwrap(aux)) if has_aux else value, grads
 
     def gradient(*args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
         nonlocal warned
         if traced:
-            reached, out = _by_jaxpr(with_tap, (args, kwargs), loss)
+            reached, out = _by_jaxpr(with_marker, (args, kwargs), loss)
         else:
-            reached, out = _by_rule(with_tap, (args, kwargs))
+            reached, out = _by_rule(with_marker, (args, kwargs))
         if not reached and not warned and not _has_empty_array((args, kwargs)):
             warned = True
             warn(
@@ -84,7 +84,7 @@ def _has_empty_array(arguments: Arguments) -> bool:
 
 
 def _by_jaxpr(
-    run: Tapped, arguments: Arguments, loss: Callable[..., PyTree]
+    run: Marked, arguments: Arguments, loss: Callable[..., PyTree]
 ) -> tuple[bool, PyTree]:
     """Scale the loss, and see if the gradient needs the scale. This sees through custom rules."""
     args, kwargs = arguments
@@ -106,19 +106,19 @@ def _by_jaxpr(
     return used[-1], unwrap(result)
 
 
-def _by_rule(run: Tapped, arguments: Arguments) -> tuple[bool, PyTree]:
+def _by_rule(run: Marked, arguments: Arguments) -> tuple[bool, PyTree]:
     """For host code, which cannot be traced: see if JAX has a tangent for the loss."""
     reached = False
 
     @jax.custom_jvp
-    def tap(value: ArrayLike) -> ArrayLike:
+    def marker(value: ArrayLike) -> ArrayLike:
         return value
 
-    @functools.partial(tap.defjvp, symbolic_zeros=True)
+    @functools.partial(marker.defjvp, symbolic_zeros=True)
     def note_tangent(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> PyTree:
         nonlocal reached
         reached = reached or not isinstance(tangents[0], SymbolicZero)
         return primals[0], tangents[0]
 
-    out = run(tap, arguments)
+    out = run(marker, arguments)
     return reached, out

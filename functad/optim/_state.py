@@ -5,7 +5,7 @@ value for each parameter. So its paths (`[0].mu.layers[0].w`), which are stored 
 the ones that bare optax gives. It has state for frozen leaves too, which optax must not see.
 
 To find those structs in a state of any shape, we use a *template*: the shapes of the state that
-`init` makes from the `View`. Wherever the template has a stand-in or an `Untrained`, so must the
+`init` makes from the `Lens`. Wherever the template has a stand-in or an `Untrained`, so must the
 state that optax gets.
 """
 
@@ -16,15 +16,15 @@ import numpy as np
 import optax
 from jax.tree_util import KeyPath, keystr
 
+from functad.optim._lens import Lens, typed_as, without_wrapper
 from functad.optim._stand_ins import Container, Untrained
-from functad.optim._view import View, typed_as, without_wrapper
 from functad.tree import PyTree, Wrapped, describe, flatten, is_inexact, is_traced, wrap
 from functad.tree import map as map_struct
 
 _NOTHING = object()
 
 
-def to_pytree(view: View, state: PyTree, template: PyTree) -> PyTree:
+def to_pytree(lens: Lens, state: PyTree, template: PyTree) -> PyTree:
     """The state as optax should see it."""
 
     def walk(x: PyTree, like: PyTree, path: KeyPath) -> PyTree:
@@ -48,15 +48,15 @@ def to_pytree(view: View, state: PyTree, template: PyTree) -> PyTree:
                 f"it keeps {describe(like)}. Make the state with fd.optimizer(tx).init(params), "
                 "and pass it after the gradients or parameters."
             )
-        _check_size(view, x, like, path)
+        _check_size(lens, x, like, path)
         return x
 
     return walk(state, template, ())
 
 
-def _check_size(view: View, x: jax.Array, like: jax.ShapeDtypeStruct, path: KeyPath) -> None:
+def _check_size(lens: Lens, x: jax.Array, like: jax.ShapeDtypeStruct, path: KeyPath) -> None:
     """Refuse an array that is too long because it holds state for frozen leaves as well."""
-    if np.ndim(x) == like.ndim and np.size(x) > like.size and view.owner(path) is None:
+    if np.ndim(x) == like.ndim and np.size(x) > like.size and lens.owner(path) is None:
         raise ValueError(
             f"state{keystr(path)} is {describe(x)}, but the leaves that have a gradient need "
             f"{describe(like)}. An optimiser that keeps all leaves in one array, as optax.flatten "
@@ -65,7 +65,7 @@ def _check_size(view: View, x: jax.Array, like: jax.ShapeDtypeStruct, path: KeyP
         )
 
 
-def to_struct(view: View, tree: PyTree, old: PyTree = _NOTHING) -> PyTree:
+def to_struct(lens: Lens, tree: PyTree, old: PyTree = _NOTHING) -> PyTree:
     """A pytree of optax's with the user's own classes in it.
 
     What is not trained comes from `old`, a struct of the same form. Without `old`, it is what a
@@ -74,7 +74,7 @@ def to_struct(view: View, tree: PyTree, old: PyTree = _NOTHING) -> PyTree:
 
     @functools.cache
     def gradient() -> PyTree:
-        return view.gradient(view.shapes)
+        return lens.gradient(lens.shapes)
 
     def walk(x: PyTree, old: PyTree, path: KeyPath) -> PyTree:
         if isinstance(old, Wrapped):

@@ -20,7 +20,7 @@ from functad.core import (
 from functad.tiling._invocation import Invocation
 from functad.tiling._layout import Axis, cheapest, patch_shape, tile_count
 from functad.tiling._options import Options
-from functad.tiling._probe import agrees_with_whole
+from functad.tiling._spot_check import agrees_with_whole
 from functad.tiling._stream import Plan
 from functad.tiling._survey import Choice, Survey
 from functad.tiling._sweeps import Kind, Sweep

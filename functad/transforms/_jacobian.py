@@ -2,8 +2,8 @@
 
 The function is linearized once. Then, for each leaf of the output (`jacrev`) or of the input
 (`jacfwd`), the linear program is run on each unit vector of that leaf, a chunk at a time (see
-`_sweep.py`). The other leaves are left out, so their slopes are never multiplied by zero. Each unit
-vector is made from its number, so no identity matrix is built.
+`_chunks.py`). The other leaves are left out, so their slopes are never multiplied by zero. Each
+unit vector is made from its number, so no identity matrix is built.
 """
 
 import functools
@@ -17,10 +17,10 @@ from jax.interpreters import ad
 from jax.typing import ArrayLike
 
 from functad.core import Traced, equations, loop_p, trace, wraps
+from functad.transforms._chunks import check_chunk_size, in_chunks
 from functad.transforms._linear import SomeArrays, linearize, push
 from functad.transforms._partition import Argnums, Extras, Partition, check_holomorphic, is_complex
 from functad.transforms._reverse_only import complaint
-from functad.transforms._sweep import check_chunk_size, sweep
 from functad.transforms._tangents import Aval, FlatCall, Frame, flat_call
 from functad.tree import PyTree, Selector, describe
 
@@ -165,7 +165,7 @@ def _blocks(run: Pass, avals: Sequence[Aval], chunk_size: int | None, axis: int)
 
         if not aval.shape:
             return on_unit_vector(0)
-        stacks = sweep(on_unit_vector, size, chunk_size, axis=axis)
+        stacks = in_chunks(on_unit_vector, size, chunk_size, axis=axis)
         if axis == 0:
             return [x.reshape(aval.shape + x.shape[1:]) for x in stacks]
         return [x.reshape(x.shape[:-1] + aval.shape) for x in stacks]

@@ -20,7 +20,7 @@ from jax.extend import core
 from jax.interpreters import ad, partial_eval
 
 from functad.core import Program, compat, evaluate, fill, lift_literals, only, snapshot, trace
-from functad.transforms._reverse_only import ForwardModeError, complaint, guarded
+from functad.transforms._reverse_only import ForwardModeError, complaint, reverse_only
 from functad.tree import is_tracer
 
 Aux = TypeVar("Aux")
@@ -60,7 +60,7 @@ def push(
     if _is_staging():
         traced = trace(forward, directions)
         if message := complaint(traced.jaxpr.jaxpr, lambda: fun(*primals)[0]):
-            directions = guarded(directions, message)
+            directions = reverse_only(directions, message)
         return traced.out.unflatten(traced(*traced.closure, *directions))
     try:
         return forward(directions)
@@ -121,7 +121,7 @@ class Linear:
 
         moving = [x is not None for x in tangents]
         if refusal:
-            return run(*guarded(_with_zeros(tangents, self.in_avals), refusal))
+            return run(*reverse_only(_with_zeros(tangents, self.in_avals), refusal))
         if all(moving):
             return run(*tangents)  # type: ignore
         # A linear program is its own derivative, and `jvp` skips what no tangent reaches. Running

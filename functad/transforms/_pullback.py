@@ -16,10 +16,10 @@ from jax.interpreters import ad
 from jax.typing import ArrayLike
 
 from functad.core import snapshot
+from functad.transforms._chunks import check_chunk_size, in_chunks
 from functad.transforms._linear import Arrays, Linear, SomeArrays, linearize
 from functad.transforms._loss import check_scalar
 from functad.transforms._partition import all_arguments
-from functad.transforms._sweep import check_chunk_size, sweep
 from functad.transforms._tangents import Frame, flat_call
 from functad.tree import PyTree, describe
 
@@ -116,7 +116,7 @@ class Pullback:
             cotangents = [x if x is None else entry(x, i) for x in stacks]
             return self._linear.pull(self._residuals, cotangents)
 
-        return self._inputs.gradient(sweep(row, count, chunk_size))
+        return self._inputs.gradient(in_chunks(row, count, chunk_size))
 
     def _pull(self, cotangents: SomeArrays) -> tuple[PyTree, ...]:
         return self._inputs.gradient(self._linear.pull(self._residuals, cotangents))

@@ -5,7 +5,7 @@ can transpose but cannot run. JAX's error for running it names no function, and 
 long after the call. So the programs of forward mode are searched for that equation.
 
 Finding one is not yet an error, since the program may only ever be transposed, as that of a
-`custom_jvp` rule is under `grad`. So its tangents pass through a *guard*: an identity that can be
+`custom_jvp` rule is under `grad`. So its tangents pass through an identity that can be
 transposed too, and that raises our error wherever JAX would have raised its own.
 """
 
@@ -29,10 +29,10 @@ for _folder in ("transforms", "core"):
 
 def complaint(program: core.Jaxpr, primal: Callable[[], object]) -> str | None:
     """The error for running `program`, a derivative of `primal()`, or `None` if it can be run."""
-    if not _stand_ins(program):
+    if not _custom_lins(program):
         return None
     needed, _ = partial_eval.dce_jaxpr(program, [True] * len(program.outvars))
-    found = _stand_ins(needed)
+    found = _custom_lins(needed)
     if not found:
         return None
     return (
@@ -42,14 +42,14 @@ def complaint(program: core.Jaxpr, primal: Callable[[], object]) -> str | None:
     )
 
 
-def _stand_ins(program: core.Jaxpr) -> list[core.JaxprEqn]:
+def _custom_lins(program: core.Jaxpr) -> list[core.JaxprEqn]:
     return [eqn for eqn in equations(program) if eqn.primitive.name == "custom_lin"]
 
 
-def _function(stand_in: core.JaxprEqn, primal: Callable[[], object]) -> str:
+def _function(custom_lin: core.JaxprEqn, primal: Callable[[], object]) -> str:
     """The function that a `custom_lin` stands for. The equation itself holds only its rule."""
-    rule = stand_in.params["bwd"].debug_info.func_src_info
-    line = source_line(stand_in)
+    rule = custom_lin.params["bwd"].debug_info.func_src_info
+    line = source_line(custom_lin)
     with contextlib.suppress(Exception):  # Tracing fails if Python branches on the values.
         names = {
             eqn.params["call_jaxpr"].jaxpr.debug_info.func_name: source_line(eqn) == line
@@ -62,9 +62,9 @@ def _function(stand_in: core.JaxprEqn, primal: Callable[[], object]) -> str:
     return f"the function called at {line}, whose backward rule is {rule}"
 
 
-def guarded(tangents: Sequence[jax.Array], message: str) -> list[jax.Array]:
+def reverse_only(tangents: Sequence[jax.Array], message: str) -> list[jax.Array]:
     """The tangents, in a form that raises `message` unless the program is transposed."""
-    return [_guard_p.bind(x, message=message) for x in tangents]
+    return [_reverse_only_p.bind(x, message=message) for x in tangents]
 
 
 def _refuse(*args: object, message: str) -> NoReturn:
@@ -75,10 +75,10 @@ class ForwardModeError(TypeError, NotImplementedError):
     """JAX raises the one or the other, depending on the transform."""
 
 
-_guard_p = core.Primitive("functad_reverse_only")
-_guard_p.def_abstract_eval(lambda x, message: x)
-_guard_p.def_impl(_refuse)
-mlir.register_lowering(_guard_p, _refuse)
-batching.primitive_batchers[_guard_p] = _refuse
-ad.primitive_jvps[_guard_p] = _refuse
-ad.primitive_transposes[_guard_p] = lambda cotangent, x, message: [cotangent]
+_reverse_only_p = core.Primitive("functad_reverse_only")
+_reverse_only_p.def_abstract_eval(lambda x, message: x)
+_reverse_only_p.def_impl(_refuse)
+mlir.register_lowering(_reverse_only_p, _refuse)
+batching.primitive_batchers[_reverse_only_p] = _refuse
+ad.primitive_jvps[_reverse_only_p] = _refuse
+ad.primitive_transposes[_reverse_only_p] = lambda cotangent, x, message: [cotangent]

@@ -146,10 +146,10 @@ def _axes_by_object(
     if not objects:
         return []
     copies: list[Mutable] = []
-    # Two leaves may be one array, so each is replaced by a stand-in that has its own identity.
-    stand_ins = [jax.ShapeDtypeStruct((), float) for _ in leaves]
-    axis_of = dict(zip(map(id, stand_ins), axes, strict=True))
-    treedef.unflatten(stand_ins, copies)
+    # Two leaves may be one array, so each is replaced by a token that has its own identity.
+    tokens = [jax.ShapeDtypeStruct((), float) for _ in leaves]
+    axis_of = dict(zip(map(id, tokens), axes, strict=True))
+    treedef.unflatten(tokens, copies)
     found = [{axis_of[id(leaf)] for leaf in flatten(x)[0]} for x in copies]
     return [own.pop() if len(own) == 1 else None for own in found]
 

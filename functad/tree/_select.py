@@ -1,7 +1,7 @@
 """Selectors: functions such as `lambda p: p.table`, which name parts of a struct.
 
 A selector is run on a copy of the struct in which every part is a new, distinct object, a
-*stand-in*. The identities of the objects that it returns then say which parts it picked, even where
+*token*. The identities of the objects that it returns then say which parts it picked, even where
 the real struct holds one array in two places.
 """
 
@@ -24,7 +24,7 @@ Selector = Callable[[PyTree], PyTree]
 _ADVICE = "A selector only picks fields, items or a tuple of them: lambda p: (p.table, p.head)."
 
 
-def _stand_in(x: ArrayLike) -> jax.ShapeDtypeStruct:
+def _token(x: ArrayLike) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(jnp.shape(x), getattr(x, "dtype", type(x)))
 
 
@@ -54,12 +54,12 @@ def select(
     With `trainable`, picking an NNX module picks only its `nnx.Param`s. Any other variable must be
     picked by itself.
     """
-    stand_ins = [_stand_in(x) for x in leaves]
-    picked, parts = flatten(_run(selector, treedef.unflatten(stand_ins), name), share=False)
-    if not set(map(id, picked)) <= set(map(id, stand_ins)):
+    tokens = [_token(x) for x in leaves]
+    picked, parts = flatten(_run(selector, treedef.unflatten(tokens), name), share=False)
+    if not set(map(id, picked)) <= set(map(id, tokens)):
         raise ValueError(f"{name} returned a value that is no part of the struct. {_ADVICE}")
     ids = {id(x) for x, ok in zip(picked, parts.trainable, strict=True) if ok or not trainable}
-    return [id(x) in ids for x in stand_ins]
+    return [id(x) in ids for x in tokens]
 
 
 def replace(tree: T, selector: Selector, value: PyTree) -> T:
@@ -69,9 +69,9 @@ def replace(tree: T, selector: Selector, value: PyTree) -> T:
     {'w': [1.0, 5.0], 'n': 4}
     """
     leaves, treedef = flatten(tree, _has_no_parts, use_roles=False)
-    # Static leaves get stand-ins only if one is picked, so that a selector can otherwise test them.
+    # Static leaves get tokens only if one is picked, so that a selector can otherwise test them.
     for mark_statics in (False, True):
-        marked, places = _stand_ins(treedef, leaves, mark_statics)
+        marked, places = _tokens(treedef, leaves, mark_statics)
         picked = _run(selector, marked, "The selector")
         many = id(picked) not in places and isinstance(picked, tuple | list)
         parts = picked if many else [picked]
@@ -91,19 +91,19 @@ def replace(tree: T, selector: Selector, value: PyTree) -> T:
 
 
 def _has_no_parts(x: PyTree) -> bool:
-    # A wrapper has no parts to name. All empty tuples are one object, so each needs a stand-in.
+    # A wrapper has no parts to name. All empty tuples are one object, so each needs a token.
     return isinstance(x, Wrapped) or (type(x) is tuple and not x)
 
 
-def _stand_ins(
+def _tokens(
     treedef: Treedef, leaves: Sequence[Any], mark_statics: bool
 ) -> tuple[PyTree, dict[int, tuple[int, PyTree]]]:
-    """The struct of stand-ins, and for the id of each stand-in, its place and itself."""
+    """The struct of tokens, and for the id of each token, its place and itself."""
     places: dict[int, tuple[int, PyTree]] = {}
 
     def mark(place: int, part: PyTree) -> PyTree:
         if is_traced(part):
-            part = _stand_in(part)
+            part = _token(part)
         elif not isinstance(treedef.entries[place][0], Node):
             if not mark_statics:
                 return part

@@ -207,7 +207,7 @@ def test_the_loss_and_other_threads_see_jax_as_it_is():
     assert seen == [(2, False), (1, True), (1, True)]
 
 
-def test_a_thread_that_finishes_first_does_not_end_anothers_view():
+def test_a_thread_that_finishes_first_does_not_end_anothers_diversion():
     inside = threading.Event()
     finished = threading.Event()
 

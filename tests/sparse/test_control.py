@@ -143,6 +143,17 @@ def test_a_table_passed_to_a_custom_vjp_is_refused():
         fd.grad(lambda e: look(clipped(e), 1), sparse=lambda e: e)(table(3))
 
 
+@pytest.mark.parametrize("mapped", [jax.vmap, lambda f: lambda ids: fd.seq.map(f, ids)])
+def test_a_mapped_loop_looks_rows_up(mapped):
+    def total(e, ids):
+        return jnp.sum(mapped(lambda i: loop(e, i, checkpoints=2))(ids))
+
+    e = jnp.asarray(table(2))
+    ids = np.array([[7, 1, 7, 2], [3, 3, 0, 4]])
+    rows, dense = jax.jit(lambda: [fd.grad(total, sparse=s)(e, ids) for s in (True, False)])()
+    np.testing.assert_allclose(rows.todense(), dense, atol=1e-6)
+
+
 def test_vmap_gives_each_example_its_rows():
     e, f = table(3), lambda e, k: either(e, k)
     rows = jax.jit(jax.vmap(fd.grad(f, sparse=True), (None, 0)))(e, IDS)

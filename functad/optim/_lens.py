@@ -1,5 +1,7 @@
 """What optax sees of the parameters: a true pytree whose leaves are those that have a gradient.
 
+A `Lens` converts between that pytree and the user's struct, in both directions.
+
 The pytree has the parameters' own structure and paths. Dataclasses and namespaces become stand-ins,
 and leaves with no gradient become `Untrained` (both are in `_stand_ins.py`). A pytree of arrays
 that all have gradients is left as it is, so optax then gets just what it would get without us.
@@ -45,13 +47,13 @@ class Kind:
 
 
 class _Number:
-    """Marks a trained leaf with its position in `View.grads`."""
+    """Marks a trained leaf with its position in `Lens.grads`."""
 
     def __init__(self, index: int) -> None:
         self.index = index
 
 
-class View:
+class Lens:
     """Translates between the user's structs and optax's pytrees, for one gradient.
 
     Args:

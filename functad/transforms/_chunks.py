@@ -1,6 +1,6 @@
 """Run one linear pass for many rows of a Jacobian, a chunk of rows at a time.
 
-A *sweep* maps the pass over one chunk with `vmap`, and loops over the chunks. So its temporary
+`in_chunks` maps the pass over one chunk with `vmap`, and loops over the chunks. So its temporary
 memory is that of one chunk's intermediates. All chunks have one width, so the pass compiles once.
 The last chunk overlaps its neighbour in place of padding, so each is written straight into the
 result.
@@ -40,7 +40,7 @@ def check_chunk_size(chunk_size: Any) -> None:
         )
 
 
-def sweep(
+def in_chunks(
     row: Callable[[jax.Array], list[jax.Array]],
     count: int,
     chunk_size: int | None,
