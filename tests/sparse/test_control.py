@@ -148,7 +148,7 @@ def test_a_mapped_loop_looks_rows_up(mapped):
     def total(e, ids):
         return jnp.sum(mapped(lambda i: loop(e, i, checkpoints=2))(ids))
 
-    e = jnp.asarray(table(2))
+    e = jnp.asarray(table(3))
     ids = np.array([[7, 1, 7, 2], [3, 3, 0, 4]])
     rows, dense = jax.jit(lambda: [fd.grad(total, sparse=s)(e, ids) for s in (True, False)])()
     np.testing.assert_allclose(rows.todense(), dense, atol=1e-6)
