@@ -8,33 +8,46 @@ which works through a nested map. The modules fall in three groups:
     storage      _values, _casts, _hints, _columns, _to_columns, _from_columns, _from_lengths,
                  _ragged, _pack, _batches
     tracing      _scope, _roles, _batched, _collective, _slots, _custom_rules, _body, _purity
-    functions    _forms, _zip, _map, _reduce, _segment, _rearrange, _match, _scan
+    functions    _forms, _zip, _map, _reduce, _running, _totals, _segment, _rearrange, _concat,
+                 _order, _match, _scan
 """
 
 from functad.seq._batches import batches as batches
 from functad.seq._map import map
 from functad.seq._match import match as match
+from functad.seq._order import reverse, slice, sort
 from functad.seq._pack import pack as pack
 from functad.seq._ragged import Ragged as Ragged
 from functad.seq._ragged import unpack as unpack
-from functad.seq._rearrange import filter, flatten, length, split_key, stack, take
+from functad.seq._rearrange import concat, filter, flatten, indices, length, split_key, stack, take
 from functad.seq._reduce import max, mean, min, softmax, sum
 from functad.seq._scan import scan
 from functad.seq._segment import segment
+from functad.seq._totals import argmax, argmin, cumsum, logsumexp, prod
 from functad.seq._values import one_hot as one_hot
 from functad.seq._values import ordinal as ordinal
 
 __all__ = [
+    "argmax",
+    "argmin",
+    "concat",
+    "cumsum",
     "filter",
     "flatten",
+    "indices",
     "length",
+    "logsumexp",
     "map",
     "max",
     "mean",
     "min",
+    "prod",
+    "reverse",
     "scan",
     "segment",
+    "slice",
     "softmax",
+    "sort",
     "split_key",
     "stack",
     "sum",

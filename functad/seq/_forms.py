@@ -122,6 +122,17 @@ def array_if_plain(lists: Lists, size: int) -> AnyList:
     return lists.values if lists.full else lists.values[:size]
 
 
+def same_kind(xs: AnyList, result: Ragged) -> AnyList:
+    """A `result` that is as long as `xs` and has no inner lists, as the same kind of list."""
+    if is_ragged(xs):
+        return result
+    lists = unwrap(result)
+    if is_python(xs):
+        leaves, treedef = flatten(lists.values)
+        return [treedef.unflatten([x[i] for x in leaves]) for i in range(len(xs))]
+    return array_if_plain(dataclasses.replace(lists, rank=None), xs.shape[0])
+
+
 def is_sharded(xs: AnyList) -> bool:
     return type(xs) is Ragged and unwrap(xs).sharded
 

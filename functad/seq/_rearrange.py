@@ -4,10 +4,8 @@ Inside a map, `filter` and `flatten` rewrite the offsets and the columns of all 
 involves no item number, so they need no collective: the map's `vmap` leaves it unbatched.
 """
 
-import dataclasses
 import functools
 import itertools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,25 +18,24 @@ from jax.typing import ArrayLike
 from functad import tree
 from functad.core import cast, is_narrow, widen
 from functad.seq import _forms
-from functad.seq._casts import as_array, as_index, promotable
+from functad.seq._casts import as_array, as_index
 from functad.seq._columns import (
-    Array,
     Lists,
     arange,
     at,
     gather,
-    has_lists,
     is_lists,
     is_symbolic,
-    lay_out,
     map_columns,
     on_host,
     one_list,
     span,
+    zero_unless,
 )
+from functad.seq._concat import concatenate, join_arrays
 from functad.seq._forms import AnyList
 from functad.seq._map import in_place_of, map_lists
-from functad.seq._ragged import InnerList, Ragged, is_ragged, known, on_device, ragged
+from functad.seq._ragged import Ragged, is_ragged, known, on_device, ragged
 from functad.seq._to_columns import columns_of
 from functad.seq._values import Code, Text
 from functad.seq._zip import zipped
@@ -133,23 +130,31 @@ def filter(keep: Callable[[Any], ArrayLike], xs: AnyList) -> AnyList:
             )
         return answer.astype(bool) if hasattr(answer, "shape") else bool(answer)
 
-    answers = map_lists(decide, xs, what="The function of seq.filter")
+    return compress(xs, map_lists(decide, xs, what="The function of seq.filter"), "seq.filter")
+
+
+def compress(xs: AnyList, answers: AnyList, caller: str, most: int | None = None) -> AnyList:
+    """The elements whose answer is true. If no list keeps more than `most`, less room will do."""
     if _forms.is_python(xs) and not any(map(is_tracer, answers)):
         return list(itertools.compress(xs, answers))
     if _forms.is_array(answers) and not is_tracer(answers):
         return xs[np.asarray(answers)]
-    form = zipped([_forms.form_of(each, "seq.filter") for each in (answers, xs)], "seq.filter")
+    form = zipped([_forms.form_of(each, caller) for each in (answers, xs)], caller)
     lists = _forms.lists_of(form)
     kept, values = lists.values
     kept = kept & lists.valid
     # The number of elements kept before a list's old start is its new start.
     before = jnp.concatenate([jnp.zeros(1, np.int32), jnp.cumsum(kept, dtype=np.int32)])
-    (index,) = jnp.nonzero(kept, size=lists.capacity)
-    valid = jnp.arange(lists.capacity) < before[-1]
+    longest = lists.longest if most is None else jax.core.min_dim(lists.longest, max(most, 1))
+    capacity = lists.capacity
+    if most is not None:
+        capacity = jax.core.min_dim(capacity, lists.rows * longest)
+    (index,) = jnp.nonzero(kept, size=capacity)
+    valid = jnp.arange(capacity) < before[-1]
     owner = jnp.where(valid, at(lists.owner, index), lists.rows)
     values = gather(values, index, valid)
     kind = _forms.lists_of(unwrap(xs)).kind if is_ragged(xs) else list
-    return in_place_of(form, Lists(at(before, lists.offsets), owner, values, lists.longest, kind))
+    return in_place_of(form, Lists(at(before, lists.offsets), owner, values, longest, kind))
 
 
 def flatten(xss: AnyList) -> AnyList:
@@ -162,7 +167,9 @@ def flatten(xss: AnyList) -> AnyList:
     if _forms.is_sharded(xss):
         return _forms.by_shard(flatten, xss)
     if _forms.is_python(xss):
-        return _flatten_python(xss)
+        for xs in xss:
+            _forms.check_list(xs, "Each element of seq.flatten's list")
+        return _one_after_another(xss, "seq.flatten")
     if _forms.is_array(xss) and xss.ndim > 1:
         return xss.reshape(xss.shape[0] * xss.shape[1], *xss.shape[2:])
     form = _forms.form_of(xss, "seq.flatten")
@@ -187,49 +194,26 @@ def flatten(xss: AnyList) -> AnyList:
     return in_place_of(form, Lists(offsets, owner, inner.values, longest, inner.kind))
 
 
-def _flatten_python(xss: Sequence[AnyList]) -> AnyList:
-    for xs in xss:
-        _forms.check_list(xs, "Each element of seq.flatten's list")
+def concat(xs: AnyList, ys: AnyList) -> AnyList:
+    """Return the elements of `xs` and then those of `ys`, as `xs + ys` does for Python lists.
+
+    The result is a `Ragged` if either is one.
+
+    >>> fd.unpack(fd.seq.map(lambda xs: fd.seq.concat([0], xs), fd.pack([[1, 2], []])))
+    [[0, 1, 2], [0]]
+    """
+    for each in (xs, ys):
+        _forms.check_list(each, "seq.concat")
+    return _one_after_another([xs, ys], "seq.concat")
+
+
+def _one_after_another(xss: Sequence[AnyList], caller: str) -> AnyList:
     filled = [xs for xs in xss if is_ragged(xs) or _forms.static_length(xs) != 0]
     if any(map(is_ragged, xss)):
-        return _concatenate(filled)
+        return concatenate(filled, caller)
     if xss and all(map(_forms.is_array, xss)):
-        return _join_arrays(filled or xss[:1])
+        return join_arrays(filled or xss[:1], caller)
     return list(itertools.chain.from_iterable(xss))
-
-
-def _join_arrays(arrays: Sequence[Array]) -> jax.Array:
-    name = "A list in seq.flatten"
-    return jnp.concatenate(promotable([as_array(x, name) for x in arrays], name))
-
-
-def _concatenate(xss: Sequence[AnyList]) -> Ragged:
-    """Lists of which some are packed, one after another."""
-    forms = [_forms.form_of(xs, "seq.flatten") for xs in xss]
-    depths = {form.depth if isinstance(form, InnerList) else None for form in forms}
-    flat = len(depths) == 1 and None not in depths
-    parts = [_forms.lists_of(form) if flat else _forms.alone(form) for form in forms]
-    columns, treedefs = zip(*(tree.flatten(part.values) for part in parts), strict=True)
-    if len(set(treedefs)) > 1 or has_lists(parts[0].values):
-        raise TypeError(
-            "seq.flatten joins packed lists only if their elements have one structure, with no "
-            "lists inside. Pick what you need from each with seq.map first."
-        )
-    lengths = functools.reduce(operator.add, [part.lengths for part in parts])
-    capacity = sum(part.capacity for part in parts)
-    new = lay_out(lengths, capacity, None, sum(part.longest for part in parts))
-    # Join the columns whole, and find each new slot's place in them. `position` counts from the
-    # start of the current part, so the last part in which it is not negative holds the element.
-    index = np.zeros((), np.int32)
-    start = 0
-    position = new.positions
-    for part in parts:
-        index = jnp.where(position >= 0, start + at(part.offsets, new.owner) + position, index)
-        position = position - at(part.lengths, new.owner)
-        start += part.capacity
-    joined = treedefs[0].unflatten(map(_join_arrays, zip(*columns, strict=True)))
-    new = dataclasses.replace(new, values=gather(joined, index, new.valid))
-    return in_place_of(forms[0], new) if flat else ragged(new)
 
 
 def stack(xs: AnyList) -> PyTree:
@@ -280,11 +264,16 @@ def split_key(key: jax.Array, like: AnyList) -> AnyList:
     True
     """
     _forms.check_list(like, "seq.split_key")
-    return map_lists(functools.partial(jax.random.fold_in, key), _indices(like))
+    return map_lists(functools.partial(jax.random.fold_in, key), indices(like))
 
 
-def _indices(xs: AnyList) -> AnyList:
-    """`range(len(xs))`, as the same kind of list."""
+def indices(xs: AnyList) -> AnyList:
+    """Return the position of each element, `range(len(xs))`, as the same kind of list.
+
+    >>> fd.unpack(fd.seq.map(fd.seq.indices, fd.pack([[5.0, 6.0], [7.0]])))
+    [[0, 1], [0]]
+    """
+    _forms.check_list(xs, "seq.indices")
     if _forms.is_sharded(xs):
         lists = _forms.shards_of(xs)
         lengths = lists.offsets[:, -1:]
@@ -294,5 +283,5 @@ def _indices(xs: AnyList) -> AnyList:
     if is_ragged(xs):
         form = _forms.form_of(xs, "")
         lists = _forms.lists_of(form)
-        return in_place_of(form, lists.holding(lists.positions))
-    return range(len(xs)) if _forms.is_python(xs) else arange(xs.shape[0])
+        return in_place_of(form, lists.holding(zero_unless(lists.valid, lists.positions)))
+    return list(range(len(xs))) if _forms.is_python(xs) else arange(xs.shape[0])

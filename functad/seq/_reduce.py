@@ -16,10 +16,11 @@ from functad.seq._casts import promotable
 from functad.seq._columns import Array, Index, Lists, at, where
 from functad.seq._forms import AnyList
 from functad.seq._map import map_lists
+from functad.seq._running import segment_prod
 from functad.seq._values import Opaque, lift
 from functad.tree import PyTree, Treedef, flatten, is_inexact, is_traced, show
 
-OF_NOTHING = {"sum": 0.0, "mean": 0.0, "max": -np.inf, "min": np.inf}
+OF_NOTHING = {"sum": 0.0, "mean": 0.0, "max": -np.inf, "min": np.inf, "prod": 1.0}
 """The reductions, each with its value for an empty list."""
 
 
@@ -63,11 +64,11 @@ def softmax(xs: AnyList) -> AnyList:
     top = max(map_lists(lambda x: tree.map(jax.lax.stop_gradient, lift(x)), xs))
 
     def weight(x: jax.Array, top: jax.Array) -> jax.Array:
-        dtype = wide(_float_dtype(top))  # Unsigned integers would wrap round below the top.
+        dtype = wide(float_dtype(top))  # Unsigned integers would wrap round below the top.
         return jnp.exp(cast(x, dtype) - cast(top, dtype))
 
     def share(weight: jax.Array, total: jax.Array, top: jax.Array) -> jax.Array:
-        return cast(weight / total, _float_dtype(top))
+        return cast(weight / total, float_dtype(top))
 
     weights = map_lists(lambda x: tree.map(weight, lift(x), top), xs)
     total = sum(weights)
@@ -95,7 +96,7 @@ def reduce_list(how: str, xs: AnyList, initial: PyTree) -> PyTree:
         count = _forms.length_of(form)
 
         def own_entry(x: Array) -> jax.Array:
-            of_all = combine(how, x, lists.owner, lists.rows, lists.lengths, ordered=True)
+            of_all = combine(how, x, lists.owner, lists.rows, lists.lengths, lists.longest)
             return at(of_all, _forms.row_of(form))
 
         results = _forms.read(form, lambda: [own_entry(x) for x in leaves])
@@ -104,29 +105,41 @@ def reduce_list(how: str, xs: AnyList, initial: PyTree) -> PyTree:
 
 
 def combine(
-    how: str, x: Array, ids: Array, size: int, counts: Array, ordered: bool = False
+    how: str, x: Array, ids: Array, size: int, counts: Array, longest: int | None = None
 ) -> jax.Array:
     """`size` entries, each of which combines the `counts` entries of `x` that have its id.
 
-    An entry whose id is `size` is left out.
+    An entry whose id is `size` is left out. If the ids are in order, `longest` bounds the counts.
     """
     if how == "mean":
-        dtype = _float_dtype(x)
+        dtype = float_dtype(x)
     else:  # `jnp.sum` widens bools and small integers.
-        dtype = jax.eval_shape(jnp.sum, x).dtype if how == "sum" else x.dtype
+        dtype = jax.eval_shape(jnp.sum, x).dtype if how in ("sum", "prod") else x.dtype
     x = jnp.asarray(x).astype(wide(dtype))
     name = "sum" if how == "mean" else how
     if size == 1:  # A plain reduction is faster than a scatter.
         result = getattr(jnp, name)(where(ids == 0, x, _identity(how, x.dtype)), 0, keepdims=True)
+    elif how == "prod":
+        result = segment_prod(x, ids, counts, longest)
     else:
+        ordered = longest is not None
         result = getattr(jax.ops, f"segment_{name}")(x, ids, size, indices_are_sorted=ordered)
     if how == "mean":
         result = result / jnp.maximum(counts, 1).reshape(-1, *[1] * (x.ndim - 1)).astype(x.dtype)
-    elif how != "sum" and _lacks_infinity(dtype):  # The cast would make NaN of an empty list's.
+    elif how in ("max", "min") and _lacks_infinity(dtype):  # The cast would make NaN of it.
         result = jnp.where(
             jnp.isinf(result), jnp.sign(result) * float(jnp.finfo(dtype).max), result
         )
     return result.astype(dtype)
+
+
+def live_copy(xs: AnyList) -> AnyList:
+    """The same list, for a product, whose slope depends on the other elements.
+
+    A reduction runs on the lists of all items, even those that take another case of `fd.match`. An
+    infinity there would give them a NaN gradient. A map shuts those lists off.
+    """
+    return xs if _forms.is_python(xs) else map_lists(lambda x: x, xs)
 
 
 def or_initial(result: PyTree, count: Index, initial: PyTree) -> PyTree:
@@ -190,7 +203,7 @@ def _narrow_again(result: jax.Array, x: jax.Array) -> jax.Array:
     return cast(result, x.dtype) if is_inexact(x) else result
 
 
-def _float_dtype(x: Array) -> DTypeLike:
+def float_dtype(x: Array) -> DTypeLike:
     return x.dtype if is_inexact(x) else jnp.result_type(float)
 
 
@@ -200,7 +213,7 @@ def _lacks_infinity(dtype: DTypeLike) -> bool:
 
 
 def _identity(how: str, dtype: DTypeLike) -> jax.Array | bool:
-    if how in ("sum", "mean") or jnp.issubdtype(dtype, jnp.inexact):
+    if how in ("sum", "mean", "prod") or jnp.issubdtype(dtype, jnp.inexact):
         return jnp.array(OF_NOTHING[how]).astype(dtype)
     if dtype == jnp.bool_:
         return how == "min"

@@ -11,16 +11,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functad import tree
 from functad.seq import _forms
 from functad.seq._casts import as_index
 from functad.seq._columns import Array, Index, at, one_list
 from functad.seq._forms import AnyList, Form
 from functad.seq._map import in_place_of, map_lists
-from functad.seq._ragged import InnerList, Ragged, is_ragged, ragged
-from functad.seq._reduce import OF_NOTHING, combine, numbers_of, or_initial, reduce_list, stacked
+from functad.seq._ragged import InnerList, Ragged, ragged
+from functad.seq._reduce import (
+    OF_NOTHING,
+    combine,
+    live_copy,
+    numbers_of,
+    or_initial,
+    reduce_list,
+    stacked,
+)
 from functad.seq._zip import zipped
-from functad.tree import PyTree, is_traced, unwrap
+from functad.tree import PyTree, is_traced
 
 _CALLER = "seq.segment"
 
@@ -37,7 +44,7 @@ def segment(
         xs: What to combine, such as a message for each bond.
         ids: For each of `xs`, an integer position in `like`.
         like: The list to combine into, such as the atoms. Only its length is read.
-        reduce: "sum", "mean", "max" or "min".
+        reduce: "sum", "mean", "max", "min" or "prod".
         initial: What a place that receives nothing holds. An empty Python list of `xs` has no shape
             to go by, so without this its places hold scalars.
 
@@ -57,16 +64,11 @@ def segment(
         ids = as_index(ids)
     size = _forms.static_length(like)
     target = _forms.form_of(like, _CALLER) if size is None else one_list(None, size)
-    result = _combine_into(target, xs, ids, reduce)
+    result = _combine_into(target, live_copy(xs) if reduce == "prod" else xs, ids, reduce)
     if initial is not None:
         counts = _combine_into(target, map_lists(lambda _: 1, ids), ids, "sum")
         result = map_lists(lambda x, count: or_initial(x, count, initial), result, counts)
-    if is_ragged(like):
-        return result
-    lists = unwrap(result)
-    if _forms.is_python(like):
-        return [tree.map(lambda x, i=i: x[i], lists.values) for i in range(len(like))]
-    return _forms.array_if_plain(dataclasses.replace(lists, rank=None), like.shape[0])
+    return _forms.same_kind(like, result)
 
 
 def _combine_into(target: Form, xs: AnyList, ids: AnyList, how: str) -> Ragged:

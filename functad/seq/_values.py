@@ -157,6 +157,12 @@ class Text(Opaque):
         data = b"".join([s.ljust(width, _FILL) for s in encoded])
         return Text(np.frombuffer(data, np.uint8).reshape(-1, width))
 
+    def widened(self, width: int) -> "Text":
+        """The same column of strings, in rows of `width` bytes."""
+        xp = np if isinstance(self.utf8, np.ndarray) else jnp
+        more = width - np.shape(self.utf8)[1]
+        return Text(xp.pad(self.utf8, ((0, 0), (0, more)), constant_values=_FILL[0]))
+
     def decode(self, count: int) -> list[str]:
         rows = np.asarray(self.utf8)[:count]
         return [row.tobytes().rstrip(_FILL).decode(errors="surrogatepass") for row in rows]

@@ -3,6 +3,7 @@
 import builtins
 import dataclasses
 import enum
+import itertools
 import types
 
 import jax
@@ -27,6 +28,7 @@ _REDUCTIONS = {
     "mean": _reduction(jnp.mean, 0.0),
     "max": _reduction(jnp.max, -np.inf),
     "min": _reduction(jnp.min, np.inf),
+    "prod": _reduction(jnp.prod, 1.0),
 }
 
 
@@ -57,6 +59,15 @@ LOOPS = types.SimpleNamespace(
     map=lambda fn, *xss: [fn(*row) for row in zip(*xss, strict=True)],
     softmax=lambda xs: list(jax.nn.softmax(jnp.stack(list(xs)), axis=0)) if len(xs) else [],
     length=len,
+    argmax=_reduction(jnp.argmax, -1),
+    argmin=_reduction(jnp.argmin, -1),
+    logsumexp=_reduction(jax.nn.logsumexp, -np.inf),
+    cumsum=lambda xs: list(itertools.accumulate(xs)),
+    sort=lambda xs, key=None, reverse=False: sorted(xs, key=key, reverse=reverse),
+    reverse=lambda xs: list(xs)[::-1],
+    slice=lambda xs, start, stop: list(xs)[start:stop],
+    concat=lambda xs, ys: [*xs, *ys],
+    indices=lambda xs: list(range(len(xs))),
     filter=lambda keep, xs: [x for x in xs if keep(x)],
     take=lambda xs, i: xs[i],
     segment=_segment,
