@@ -34,6 +34,7 @@ nav:
       - pullbacks.md
       - sparse.md
       - stencils.md
+      - particles.md
       - gpu.md
       - loops.md
       - tiled.md

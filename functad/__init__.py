@@ -2,7 +2,7 @@
 
 from functad import seq, tree
 from functad.interop import jax_to_torch, torch_to_jax
-from functad.kernels import stencil
+from functad.kernels import from_grid, stencil, to_grid
 from functad.loops import decide, loop, scan
 from functad.optim import apply_updates, optimizer, train_step
 from functad.seq import Ragged, batches, match, one_hot, ordinal, pack, unpack
@@ -40,6 +40,7 @@ __all__ = [
     "custom_vjp",
     "decide",
     "eval_shape",
+    "from_grid",
     "grad",
     "hessian",
     "jacfwd",
@@ -59,6 +60,7 @@ __all__ = [
     "static_field",
     "stencil",
     "tiled",
+    "to_grid",
     "torch_to_jax",
     "train_step",
     "tree",

@@ -36,6 +36,7 @@ SIGNATURES = {
     "eval_shape": "(f, /, *args, **kwargs)",
     "linearize": "(f, *primals, has_aux=False)",
     "decide": "(logits)",
+    "from_grid": "(fun=None, /, *, size, ndim=None, boundary='zero', backend='auto')",
     "grad": f"({DERIVATIVE}, sparse=False)",
     "hessian": f"({DERIVATIVE}, chunk_size=None)",
     "jacfwd": f"({DERIVATIVE}, chunk_size=None)",
@@ -87,6 +88,7 @@ SIGNATURES = {
         "(f, *, halo=None, tile=None, memory=None, reduce=None, out=None, progress=False, "
         "align=None)"
     ),
+    "to_grid": "(fun=None, /, *, size, ndim=None, boundary='zero', backend='auto')",
     "torch_to_jax": "(fn, *, out_shape=None)",
     "train_step": (
         "(loss, tx, *, has_aux=False, wrt=None, frozen=None, sparse=False, donate=None, jit=True)"

@@ -92,6 +92,21 @@ def plain_stencil(w, x, cell=cell):
     return cell(w, jnp.roll(x, 1), x, jnp.roll(x, -1))
 
 
+CORNERS = np.int32([[1], [3], [1], [0], [2]])
+
+
+def particles(w, x):
+    spread = fd.to_grid(lambda w, x: jnp.sin(w[:2] * x), size=(2,), boundary="wrap")
+    sample = fd.from_grid(lambda w, x, g: cell(w, g[0], g[1], x), size=(2,), boundary="wrap")
+    return sample(w, x, spread(w, x, at=CORNERS, shape=(4,)), at=CORNERS)
+
+
+def plain_particles(w, x):
+    cells = (CORNERS + np.arange(2)) % 4
+    grid = jnp.zeros(4).at[cells].add(jnp.sin(w[:2] * x[:, None]))
+    return cell(w, *grid[cells].T, x)
+
+
 def step(w, i, x):
     return jnp.sin(w[0] * x + w[2] * i)
 
@@ -184,6 +199,7 @@ CAPABILITIES = {
     "rows": (rows(True), rows(False)),
     "stencil on XLA": (stencil("xla"), plain_stencil),
     "stencil on Pallas": (stencil("pallas"), plain_stencil),
+    "to_grid, from_grid": (particles, plain_particles),
     "loop": (loop(checkpoints=2), plain_loop),
     "loop with until": (until, plain_until),
     "scan": (scanned(fd.scan), scanned(lax.scan)),

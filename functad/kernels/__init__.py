@@ -4,5 +4,6 @@ from functad.kernels import _derivative  # noqa: F401  It registers the rules.
 from functad.kernels._pass import Pass
 from functad.kernels._primitive import stencil_p, stencil_vjp_p
 from functad.kernels._stencil import stencil
+from functad.kernels.particles import from_grid, to_grid
 
-__all__ = ["Pass", "stencil", "stencil_p", "stencil_vjp_p"]
+__all__ = ["Pass", "from_grid", "stencil", "stencil_p", "stencil_vjp_p", "to_grid"]

@@ -84,5 +84,6 @@ def _check(eqn: core.JaxprEqn, indices: list[Any]) -> None:
             raise IndexError(
                 f"Index {index} is outside axis {axis} of a window (or a value made from one) of "
                 f"shape {shape}, at {source_line(eqn)}. A window's entries run from 0 to "
-                "2 * radius, with the cell itself at radius. Correct the index or the radius."
+                "2 * radius, with the cell itself at radius, or to size - 1 for a particle. "
+                "Correct the index, or widen the window."
             )
