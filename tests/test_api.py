@@ -64,6 +64,7 @@ SIGNATURES = {
     "seq.cumsum": "(xs)",
     "seq.filter": "(keep, xs)",
     "seq.flatten": "(xss)",
+    "seq.fold": "(fn, root, *, like)",
     "seq.indices": "(xs)",
     "seq.length": "(xs)",
     "seq.logsumexp": "(xs)",

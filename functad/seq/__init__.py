@@ -3,16 +3,18 @@
 `__all__` is public as `fd.seq`. The other names here are public at the top of the package.
 
 To read the code, begin with `_columns.py`, which says how lists are stored, and then `_map.py`,
-which works through a nested map. The modules fall in three groups:
+which works through a nested map. The modules fall in four groups:
 
     storage      _values, _casts, _hints, _columns, _to_columns, _from_columns, _from_lengths,
                  _ragged, _pack, _batches
     tracing      _scope, _roles, _batched, _collective, _slots, _custom_rules, _body, _purity
     functions    _forms, _zip, _map, _reduce, _running, _totals, _segment, _rearrange, _concat,
                  _order, _match, _scan
+    trees        _links, _trees, _levels, _fold
 """
 
 from functad.seq._batches import batches as batches
+from functad.seq._fold import fold
 from functad.seq._map import map
 from functad.seq._match import match as match
 from functad.seq._order import reverse, slice, sort
@@ -34,6 +36,7 @@ __all__ = [
     "cumsum",
     "filter",
     "flatten",
+    "fold",
     "indices",
     "length",
     "logsumexp",

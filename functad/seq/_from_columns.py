@@ -5,10 +5,11 @@ import itertools
 import numpy as np
 
 from functad.seq._columns import Array, Lists
+from functad.seq._trees import Tree, unpacked
 from functad.seq._values import Code, Tagged, Text
 from functad.tree import PyTree, flatten, is_tracer
 
-_Packed = Lists | Code | Tagged | Text
+_Packed = Lists | Code | Tagged | Text | Tree
 
 
 def elements_of(values: PyTree, count: int) -> list[PyTree]:
@@ -31,6 +32,8 @@ def _entries(x: Array | _Packed, count: int) -> list[PyTree]:
     if isinstance(x, Tagged):
         cases = [elements_of(case, count) for case in x.cases]
         return [cases[tag][i] for i, tag in enumerate(x.tag[:count].tolist())]
+    if isinstance(x, Tree):
+        return unpacked(_lists(x._entries, count))
     if isinstance(x, Lists):
         return _lists(x, count)
     if not isinstance(x, np.ndarray):  # Random keys, and tracers.

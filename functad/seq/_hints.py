@@ -67,33 +67,19 @@ def is_variable_tuple(hint: Hint) -> bool:
     return class_of(hint) is list or typing.get_args(hint)[1:] == (...,)
 
 
-def child_hint(cls: type, hint: Hint, key: object) -> Hint:
+def child_hint(
+    cls: type,
+    hint: Hint,
+    key: object,
+    fields: collections.abc.Callable[[type], dict[str, Hint]] = field_hints,
+) -> Hint:
     """The annotation of the child of a `cls` at the path entry `key`."""
     args = typing.get_args(hint)
     if isinstance(key, GetAttrKey):
-        return field_hints(cls).get(key.name)  # type: ignore
+        return fields(cls).get(key.name)  # type: ignore
     if cls is tuple and isinstance(key, SequenceKey):
         return args[key.idx] if key.idx < len(args) else None  # type: ignore
     return args[1] if issubclass(cls, dict) and len(args) == 2 else None
-
-
-@functools.cache
-def recursive_field(cls: type) -> str | None:
-    """A field by which a class's annotations lead back to the class."""
-    seen: set[type] = set()
-
-    def reaches(hint: Hint) -> bool:
-        for option in options(hint):
-            found = class_of(option)
-            if found is cls or any(map(reaches, typing.get_args(option))):
-                return True
-            if found is not None and found not in seen and is_record(found):
-                seen.add(found)
-                if any(map(reaches, field_hints(found).values())):
-                    return True
-        return False
-
-    return next((name for name, hint in field_hints(cls).items() if reaches(hint)), None)
 
 
 def is_record(cls: type) -> bool:

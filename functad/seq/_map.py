@@ -101,8 +101,8 @@ def map_lists(fn: Callable[..., PyTree], *xss: AnyList, what: str | None = None)
     form = zipped([_forms.form_of(xs, "seq.map") for xs in xss], "seq.map")
     if isinstance(form, InnerList):
         with _scope.at_depth(form.depth):
-            return in_place_of(form, _map_flat(_Function(fn, form.lists, what), form))
-    result = _map_single(_Function(fn, form, what), form)
+            return in_place_of(form, _map_flat(Function(fn, form.lists, what), form))
+    result = _map_single(Function(fn, form, what), form)
     if any(is_ragged(xs) for xs in xss):
         return ragged(result)
     return _forms.array_if_plain(result, xss[0].shape[0])
@@ -146,7 +146,7 @@ def in_place_of(form: Form, lists: Lists) -> Ragged:
     return ragged(lists)
 
 
-class _Function:
+class Function:
     """The user's function, traced for one slot of `lists`.
 
     The inputs of its body are the closure, the slot's number, and the leaves of `lists.values`.
@@ -230,7 +230,7 @@ def _run(
     return run_slots(body, depth, capacity, inputs, [*batched, True, *sliced], live, real)
 
 
-def _map_single(function: _Function, lists: Lists) -> Lists:
+def _map_single(function: Function, lists: Lists) -> Lists:
     """A map over one list, all of whose slots share the closure."""
     closure = function.traced.closure
     live = None if lists.full else lists.valid
@@ -242,7 +242,7 @@ def _map_single(function: _Function, lists: Lists) -> Lists:
     return result if _scope.depth() else _zero_padding(result)
 
 
-def _map_flat(function: _Function, xs: InnerList) -> Lists:
+def _map_flat(function: Function, xs: InnerList) -> Lists:
     """A map over the lists of all items in one go: steps 3 and 5 of the module's example."""
     closure = function.traced.closure
     count = len(closure)

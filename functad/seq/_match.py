@@ -23,6 +23,7 @@ from functad.seq._purity import refuse_writes, trace_pure
 from functad.seq._ragged import is_ragged
 from functad.seq._rearrange import filter as seq_filter
 from functad.seq._rearrange import flatten as seq_flatten
+from functad.seq._trees import Tree
 from functad.seq._values import Code, Tagged, Text, lift
 from functad.tree import PyTree, Treedef, describe, flatten, is_tracer, show, unwrap
 
@@ -72,6 +73,11 @@ def _branches(value: PyTree, cases: Cases) -> list[_Branch]:
             _Branch((value.tag == i) & branch.taken, branch.run)
             for i, payload in enumerate(value.cases)
             for branch in _branches(payload, cases)
+        ]
+    if isinstance(value, Tree):
+        return [
+            _Branch(taken, functools.partial(cases[_pick(root, cases)], tree))
+            for taken, root, tree in value._alternatives()
         ]
     if isinstance(value, Code):
         options = list(value.cls)

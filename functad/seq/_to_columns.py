@@ -24,6 +24,8 @@ from functad.seq import _hints
 from functad.seq._casts import Where, as_array, canonical, promotable
 from functad.seq._columns import Array, Lists, gather, is_key, lay_out
 from functad.seq._hints import Hint
+from functad.seq._links import linked_hints
+from functad.seq._trees import Root, mark_roots, tree_column
 from functad.seq._values import Code, OpaqueList, Tagged, Text, ordinal, positions_of
 from functad.tree import (
     FREE,
@@ -113,7 +115,17 @@ def _family(cls: type) -> type:
 
 
 def _column(values: Sequence[PyTree], hint: Hint, where: Where) -> PyTree:
-    found = {_family(cls) for cls in set(map(type, values))}
+    classes = set(map(type, values))
+    if marked := mark_roots(values, hint, classes):
+        return _column(*marked, where)
+    return _of_classes(values, hint, where, classes)
+
+
+def _of_classes(
+    values: Sequence[PyTree], hint: Hint, where: Where, classes: set[type] | None = None
+) -> PyTree:
+    """As `_column`, where a recursive class is a node whose children are links."""
+    found = {_family(cls) for cls in classes or set(map(type, values))}
     declared: dict[type, list[Hint]] = {}
     for option in _hints.options(hint):
         if cls := _hints.class_of(option):
@@ -196,12 +208,8 @@ def _alike(cls: type, values: Sequence[PyTree], hints: list[Hint], where: Where)
         return _lists(unpacked, hint, list, where)
     if cls is tuple and (len(set(map(len, values))) > 1 or _hints.is_variable_tuple(hint)):
         return _lists(values, hint, tuple, where)
-    if _hints.is_record(cls) and (name := _hints.recursive_field(cls)):
-        raise TypeError(
-            f"Cannot pack {where(0) if values else 'a list'}: {cls.__name__} is recursive through "
-            f".{name}, so it has no fixed set of columns. Hold the nodes in one list and link them "
-            "by index, for seq.take and seq.segment."
-        )
+    if cls is Root:
+        return tree_column(values, hint, where, _of_classes)
     if not values:
         return _from_annotation(cls, hint, where)
     node = node_of(values[0])
@@ -231,7 +239,7 @@ def _structs(node: Node, values: Sequence[PyTree], hint: Hint, where: Where) -> 
     columns = []
     for key, field, role in zip(keys, _fields(node, aux, values, where), roles, strict=True):
         inside = functools.partial(_where_in_struct, where, key)
-        child = _hints.child_hint(node.cls, hint, key)
+        child = _hints.child_hint(node.cls, hint, key, linked_hints)
         columns.append(_constant(field, inside) if role == KEPT else _column(field, child, inside))
     return node.build(aux, columns)
 
@@ -275,7 +283,7 @@ def _constant(values: Sequence[object], where: Where) -> object:
 
 def _from_annotation(cls: type, hint: Hint, where: Where) -> PyTree:
     """The columns of a struct of which there is no instance. They have no slots."""
-    hints = _hints.field_hints(cls)
+    hints = linked_hints(cls)
     if cls is tuple and typing.get_args(hint):
         return tuple(_column([], arg, where) for arg in typing.get_args(hint))
     if issubclass(cls, tuple) and _hints.is_record(cls):

@@ -16,6 +16,7 @@ from functad.tree._leaves import is_inexact as is_inexact
 from functad.tree._leaves import is_traced as is_traced
 from functad.tree._leaves import is_tracer as is_tracer
 from functad.tree._leaves import show as show
+from functad.tree._limits import check_size as check_size
 from functad.tree._limits import refuse_cycle as refuse_cycle
 from functad.tree._map import Whole as Whole
 from functad.tree._map import is_whole as is_whole

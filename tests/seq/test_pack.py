@@ -152,12 +152,6 @@ def test_pack_is_differentiable():
     assert fd.jit(fd.grad(loss))([[1.0, 2.0], [], [4.0]]) == [[6, 6], [], [8]]
 
 
-@dataclasses.dataclass
-class Tree:
-    value: float
-    children: "list[Tree]"
-
-
 def _cycle():
     box = Box([])
     box.x.append(box)
@@ -179,7 +173,6 @@ def _cycle():
         ([Scene([], []), Scene([], [], unit="cm")], r"items\[1\]\.unit is 'cm'.*static"),
         ([Box(1), Box(2**40)], r"items\[1\]\.x holds .*1099511627776"),
         ([Box(1), Box(2**70)], r"items\[1\]\.x holds"),
-        ([Box(Tree(1.0, []))], r"items\[0\]\.x: Tree is recursive through \.children.*index"),
         (_cycle(), r"items\[0\]\.x\[0\] refers back"),
         ([], "empty list"),
     ],
