@@ -240,7 +240,7 @@ def _loop_by_item(m):
         (lambda: seq.take([1.0], 0.0), TypeError, "integer index"),
         (lambda: seq.segment([1.0], [0.0], like=[1]), TypeError, "integer"),
         (lambda: seq.segment([1.0], [0, 0], like=[1]), ValueError, "equal length"),
-        (lambda: seq.segment([1.0], [0], like=[1], reduce="prod"), ValueError, "prod"),
+        (lambda: seq.segment([1.0], [0], like=[1], reduce="median"), ValueError, "median"),
         (lambda: seq.filter(lambda x: x > 0, np.ones((2, 2))), TypeError, "one bool"),
         (
             lambda: seq.scan(lambda c, x: (c[:1], x), np.ones(2), np.ones(2)),
