@@ -1,11 +1,18 @@
 """Programs of scalar operations, in which equal expressions are one node.
 
-A cell becomes such a graph, and so does a whole kernel, addresses included. Placing the cell at
-several neighbouring sites of one graph therefore shares their loads and their arithmetic.
+A node is one number of one cell. Besides arithmetic and the inputs that a driver names, there are:
+
+- *Memories*, which are arrays of numbers. `table` is a shared input, `pack` holds its arguments,
+  `stack` holds what a loop made at each step, and `matmul` is a vector times a shared matrix.
+- `item(memory, index)`, which reads one entry. An index out of range reads the nearest entry.
+- `loop`, whose body is the nodes that depend on its `index` and `carry` nodes. See `_control.py`.
+
+Nothing has a side effect, so a target may compute the nodes in any order that puts operands first.
 """
 
+import functools
 import operator
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,7 +23,9 @@ from functad.core import source_line
 BOOL, INT = np.dtype(bool), np.dtype(np.int32)
 COMPARISONS = ("eq", "lt", "le")
 MAX_NODES = 40_000  # Tracing and compiling take about a millisecond a node.
+STRUCTURES = ("item", "loop", "matmul")
 
+_NO_LOOPS: frozenset[object] = frozenset()
 _COMMUTATIVE = {"add", "mul", "and", "or", "xor", "eq", "max", "min"}
 _FOLD: dict[str, Callable[..., Any]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", *COMPARISONS)},
@@ -47,16 +56,28 @@ def widened(dtype: Any) -> np.dtype:
 
 
 class Node:
-    """One scalar a cell. It is `uniform` if all cells have the same."""
+    """One scalar a cell. It is `uniform` if all cells have the same.
 
-    __slots__ = ("args", "dtype", "graph", "id", "key", "op", "uniform")
+    `loops` holds the loops at each step of which it has another value.
+    """
+
+    __slots__ = ("args", "depth", "dtype", "graph", "id", "key", "loops", "op", "uniform")
 
     def __init__(
         self, graph: "Graph", op: str, args: tuple["Node", ...], dtype: np.dtype, key: Any
     ) -> None:
-        self.graph, self.op, self.args, self.dtype, self.key = graph, op, args, dtype, key
+        self.graph = graph
+        self.op = op
+        self.args = args
+        self.dtype = dtype
+        self.key = key
         self.id = len(graph.nodes)
-        self.uniform = all(a.uniform for a in args) if args else op in ("const", "shared")
+        self.uniform = all(a.uniform for a in args) if args else op in ("const", "shared", "table")
+        self.depth: int = 1 + max((a.depth for a in args), default=0)
+        self.loops: frozenset[object] = _NO_LOOPS
+        for a in args:
+            if a.loops:
+                self.loops |= a.loops
 
     def equals(self, value: float) -> bool:
         """Whether this is known to be that constant."""
@@ -119,11 +140,21 @@ class Node:
 
 
 class Graph:
-    """Makes nodes, each once. With `strong_zeros`, a constant 0 times anything is 0."""
+    """Makes nodes, each once.
 
-    def __init__(self, *, strong_zeros: bool = False) -> None:
+    Args:
+        strong_zeros: Whether a constant 0 times anything is 0.
+        keep: Which of `STRUCTURES` the target has. The others are unrolled into arithmetic.
+        platform: The branch to take in `lax.platform_dependent`.
+    """
+
+    def __init__(
+        self, *, strong_zeros: bool = False, keep: Collection[str] = (), platform: str = "cuda"
+    ) -> None:
         self.nodes: dict[Any, Node] = {}
         self.strong_zeros = strong_zeros
+        self.keep = keep
+        self.platform = platform
 
     def node(self, op: str, dtype: Any, key: Any = None, args: tuple[Node, ...] = ()) -> Node:
         # Constants go by their bits: 0.0 is not -0.0, and NaN is NaN.
@@ -137,6 +168,17 @@ class Graph:
     def const(self, value: Any, dtype: Any = INT) -> Node:
         with np.errstate(all="ignore"):
             return self.node("const", np.dtype(dtype), np.asarray(value).astype(dtype)[()])
+
+    def pack(self, nodes: Sequence[Node]) -> Node:
+        return self.node("pack", nodes[0].dtype, None, tuple(nodes))
+
+    def item(self, memory: Node, index: Node) -> Node:
+        if index.op == "const" and memory.op in ("table", "pack"):
+            at = min(max(int(index.key), 0), length(memory) - 1)
+            if memory.op == "pack":
+                return memory.args[at]
+            return self.node("shared", memory.dtype, (memory.key.number, (), at))
+        return self.node("item", memory.dtype, None, (memory, index))
 
     def apply(self, op: str, *args: Node, dtype: np.dtype | None = None) -> Node:
         if dtype is None:
@@ -186,6 +228,11 @@ class Graph:
         return [turn(x) for x in args] if a.id < b.id else None
 
 
+def length(memory: Node) -> int:
+    """How many entries a memory has."""
+    return len(memory.args) if memory.op == "pack" else memory.key.size
+
+
 def _factor(x: Node) -> Node:
     """`x` without its uniform factors and divisors."""
     for _ in range(3):
@@ -196,14 +243,11 @@ def _factor(x: Node) -> Node:
 
 def lacking(what: str, eqn: Any) -> Unsupported:
     line = source_line(eqn)
-    return Unsupported(f"Pallas kernels lack {what}" + (f", at {line}" if line else ""))
+    return Unsupported(f"compiled kernels lack {what}" + (f", at {line}" if line else ""))
 
 
 def too_large(what: str) -> Unsupported:
-    return Unsupported(
-        f"the cell is too large for a GPU's registers: it needs {what}. "
-        "Split it into smaller stencils"
-    )
+    return Unsupported(f"the function is too large: it needs {what}. Split it into smaller ones")
 
 
 def needed(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
@@ -244,6 +288,14 @@ def copy(
             args = (get(a, site) for a in node.args)
             done[node, site] = graph.apply(node.op, *args, dtype=node.dtype)
     return {(root, site): get(root, site) for site, roots in jobs.items() for root in roots}
+
+
+def total(nodes: Sequence[Node], add: Callable[[Node, Node], Node] = operator.add) -> Node:
+    """The sum of some nodes. A long one is split, since each addition waits for the one before."""
+    if len(nodes) > 12:
+        middle = len(nodes) // 2
+        return add(total(nodes[:middle], add), total(nodes[middle:], add))
+    return functools.reduce(add, nodes)
 
 
 def array(nodes: Iterable[Node], shape: Sequence[int]) -> np.ndarray:

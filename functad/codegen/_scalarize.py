@@ -1,7 +1,7 @@
-"""A cell's jaxpr, and that of its pullback, as graphs of scalars.
+"""Turn a jaxpr into a graph of scalars.
 
-Each array is a NumPy array of nodes, so moving data about happens here and not on the GPU, loops
-are unrolled, and a window entry that nothing uses is never loaded.
+An array is a NumPy array of nodes, so moving data about happens here and not in the kernel, and a
+window entry that nothing uses is never loaded. Large arrays take the forms of `_values.py`.
 """
 
 import functools
@@ -13,21 +13,12 @@ import jax
 import jax.core
 import numpy as np
 
-from functad.codegen import _elementwise, _indexing
+from functad.codegen import _control, _elementwise, _indexing, _products
 from functad.codegen._elementwise import add, equal, is_nan, less, maximum, minimum, multiply
-from functad.codegen._graph import (
-    BOOL,
-    MAX_NODES,
-    Graph,
-    Node,
-    Unsupported,
-    array,
-    lacking,
-    too_large,
-)
-from functad.core import Composite, compat, evaluate, expansion
+from functad.codegen._graph import BOOL, Graph, Node, Unsupported, array, lacking, total
+from functad.codegen._values import Terms, Value, View, check_size, dense, moved, plus
+from functad.core import Composite, compat, evaluate, expansion, located
 
-_MAX_TRIPS = 2_000
 _DTYPES = {"bool", "float16", "bfloat16", "float32", "float64"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
@@ -35,35 +26,67 @@ _DTYPES = {"bool", "float16", "bfloat16", "float32", "float64"} | {
 
 def check_type(aval: Any) -> None:
     if str(getattr(aval, "dtype", None)) not in _DTYPES:
-        raise Unsupported(f"Pallas kernels cannot hold a value of type {aval.str_short()}")
-    if aval.size > MAX_NODES:
-        raise too_large(f"an array of shape {aval.shape}")
+        raise Unsupported(f"compiled kernels cannot hold a value of type {aval.str_short()}")
 
 
-def scalarize(graph: Graph, jaxpr: Any, args: Sequence[np.ndarray]) -> list[np.ndarray]:
-    def lift(x: Any, aval: Any) -> np.ndarray:
-        if isinstance(x, np.ndarray) and x.dtype == object:
+def has_rule(eqn: Any) -> bool:
+    name = eqn.primitive.name
+    return name in _RULES or name in _MOVES or name in _ANY_FORM
+
+
+def inputs(graph: Graph, op: str, keys: Sequence[Any], aval: Any) -> np.ndarray:
+    """An array of input nodes with these keys, which the kernel's driver will be asked to read."""
+    check_type(aval)
+    return array((graph.node(op, aval.dtype, key) for key in keys), aval.shape)
+
+
+def scalarize(graph: Graph, jaxpr: Any, args: Sequence[Value], caller: Any = None) -> list[Value]:
+    """The results of `jaxpr`. Each is an array of nodes, or becomes one by `dense`."""
+
+    def lift(x: Any, aval: Any) -> Value:
+        if isinstance(x, View | Terms) or (isinstance(x, np.ndarray) and x.dtype == object):
             return x
         if isinstance(x, jax.core.Tracer):
-            raise Unsupported("a custom derivative in the cell closes over a traced value")
+            raise Unsupported("a custom derivative in the function closes over a traced value")
         check_type(aval)
+        check_size(aval.shape)
         return array((graph.const(v, aval.dtype) for v in np.asarray(x).flat), aval.shape)
 
-    def rule(eqn: Any, inputs: list[Any]) -> list[np.ndarray]:
-        name = eqn.primitive.name
+    def rule(eqn: Any, operands: list[Any]) -> list[Value]:
+        eqn = eqn if caller is None else located(eqn, caller)
         if isinstance(eqn.primitive, Composite):
-            return scalarize(graph, expansion(eqn), inputs)
-        if name not in _RULES:
-            raise lacking(f"the operation `{name}`", eqn)
+            return scalarize(graph, expansion(eqn), operands, eqn)
+        if not has_rule(eqn):
+            raise lacking(f"the operation `{eqn.primitive.name}`", eqn)
         for var in eqn.outvars:
             check_type(var.aval)
-        inputs = [lift(x, var.aval) for x, var in zip(inputs, eqn.invars, strict=True)]
-        out = _RULES[name](graph, eqn, *inputs)
+        operands = [lift(x, var.aval) for x, var in zip(operands, eqn.invars, strict=True)]
+        out = _apply(graph, eqn, operands)
         outs = zip(out if eqn.primitive.multiple_results else [out], eqn.outvars, strict=True)
-        return [np.asarray(x, object).reshape(var.aval.shape) for x, var in outs]
+        return [_shaped(x, var.aval.shape) for x, var in outs]
 
     results = evaluate(jaxpr, args, rule)
     return [lift(x, a) for x, a in zip(results, compat.closed(jaxpr).out_avals, strict=True)]
+
+
+def _apply(graph: Graph, eqn: Any, operands: list[Value]) -> Any:
+    name = eqn.primitive.name
+    if name == "convert_element_type" and eqn.invars[0].aval.dtype == eqn.params["new_dtype"]:
+        return operands[0]
+    if name in _MOVES:
+        return moved(functools.partial(_MOVES[name], **eqn.params), operands)
+    if name in ("add", "add_any") and (kept := plus(*operands)):
+        return kept
+    if name in _ANY_FORM:
+        return _ANY_FORM[name](graph, eqn, *operands)
+    for var in eqn.outvars:
+        check_size(var.aval.shape)
+    return _RULES[name](graph, eqn, *map(dense, operands))
+
+
+def _shaped(x: Any, shape: tuple[int, ...]) -> Value:
+    """Rules give their results' entries in order, and get the shape here."""
+    return (x if isinstance(x, View | Terms) else np.asarray(x, object)).reshape(shape)
 
 
 def _map(fun: Callable[..., Node], *xs: np.ndarray) -> np.ndarray:
@@ -73,10 +96,6 @@ def _map(fun: Callable[..., Node], *xs: np.ndarray) -> np.ndarray:
 
 def _each(fun: Callable[..., Node]) -> Callable[..., np.ndarray]:
     return lambda graph, eqn, *xs: _map(functools.partial(fun, **eqn.params), *xs)
-
-
-def _move(fun: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda graph, eqn, *xs: fun(*xs, **eqn.params)
 
 
 def _broadcast(x: np.ndarray, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> np.ndarray:
@@ -105,7 +124,7 @@ def _reduce(combine: Callable[[Node, Node], Node], empty: int) -> Callable[..., 
     def rule(graph: Graph, eqn: Any, x: np.ndarray) -> list[Node]:
         dtype = eqn.outvars[0].aval.dtype
         rows = (list(row) or [graph.const(empty, dtype)] for row in _rows(x, eqn.params["axes"]))
-        return [functools.reduce(combine, row) for row in rows]
+        return [total(row, combine) for row in rows]
 
     return rule
 
@@ -125,30 +144,13 @@ def _arg_best(better: Callable[[Node, Node], Node]) -> Callable[..., list[Node]]
 
 
 def _cumulative(combine: Callable[[Node, Node], Node]) -> Callable[..., np.ndarray]:
-    def rule(x: np.ndarray, *, axis: int, reverse: bool) -> np.ndarray:
-        flip = lambda x: np.flip(x, axis) if reverse else x
-        return flip(np.frompyfunc(combine, 2, 1).accumulate(flip(x), axis))
+    def rule(graph: Graph, eqn: Any, x: np.ndarray) -> np.ndarray:
+        axis = eqn.params["axis"]
+        flipped = (axis,) if eqn.params["reverse"] else ()
+        running = np.frompyfunc(combine, 2, 1).accumulate(np.flip(x, flipped), axis)
+        return np.flip(running, flipped)
 
-    return _move(rule)
-
-
-def _dot(graph: Graph, eqn: Any, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    contracted, batch = eqn.params["dimension_numbers"]
-    dtype = eqn.outvars[0].aval.dtype
-
-    def stacked(x: np.ndarray, side: int) -> np.ndarray:
-        free = [a for a in range(x.ndim) if a not in (*batch[side], *contracted[side])]
-        groups = (contracted[side], batch[side], free)
-        x = x.transpose([a for group in groups for a in group]).reshape(
-            [math.prod(x.shape[a] for a in group) for group in groups]
-        )
-        return _map(lambda v: v.astype(dtype), x)
-
-    x, y = stacked(x, 0), stacked(y, 1)
-    out = np.full((*x.shape[1:], y.shape[2]), graph.const(0, dtype), object)
-    for left, right in zip(x, y, strict=True):
-        out = _map(lambda s, a, b: add(s, multiply(a, b)), out, left[:, :, None], right[:, None])
-    return out
+    return rule
 
 
 def _exchanges(n: int) -> Iterator[tuple[int, int]]:
@@ -179,25 +181,22 @@ def _sort(graph: Graph, eqn: Any, *xs: np.ndarray) -> list[np.ndarray]:
     return [np.moveaxis(table[..., i], -1, axis) for i in range(len(xs))]
 
 
-def _call(graph: Graph, eqn: Any, *xs: np.ndarray) -> list[np.ndarray]:
-    return scalarize(graph, eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"], xs)
+def _call(graph: Graph, eqn: Any, *xs: Value) -> list[Value]:
+    return scalarize(graph, eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"], xs, eqn)
 
 
-def _cond(graph: Graph, eqn: Any, which: np.ndarray, *xs: np.ndarray) -> list[np.ndarray]:
-    # Derivatives were taken beforehand, so a NaN in the branch not taken is selected away.
-    branches = eqn.params["branches"]
-    if which.item().op == "const":
-        return scalarize(graph, branches[int(which.item().key)], xs)
-    results = [scalarize(graph, branch, xs) for branch in branches]
-    choose = _elementwise.RULES["select_n"]
-    return [_map(choose, which, *cases) for cases in zip(*results, strict=True)]
+def _with_body(rule: Callable[..., list[Value]]) -> Callable[..., list[Value]]:
+    """Give a rule for control flow the function that runs its inner jaxprs."""
+    return lambda graph, eqn, *xs: rule(
+        graph, eqn, functools.partial(scalarize, graph, caller=eqn), xs
+    )
 
 
 def _platform_index(graph: Graph, eqn: Any) -> Node:
     for i, names in enumerate(eqn.params["platforms"]):
-        if names is None or "cuda" in names:
+        if names is None or graph.platform in names:
             return graph.const(i)
-    raise lacking("a branch for CUDA in `platform_dependent`", eqn)
+    raise lacking(f"a branch for {graph.platform} in `platform_dependent`", eqn)
 
 
 def _bitcast(graph: Graph, eqn: Any, x: np.ndarray) -> np.ndarray:
@@ -212,70 +211,64 @@ def _empty(graph: Graph, eqn: Any) -> np.ndarray:
     return np.full(aval.shape, graph.const(0, aval.dtype), object)
 
 
-def _scan(graph: Graph, eqn: Any, *args: np.ndarray) -> list[Any]:
-    num_consts, num_carry = compat.scan_counts(eqn)
-    length, split = eqn.params["length"], num_consts + num_carry
-    if length > _MAX_TRIPS:
-        raise too_large(f"a loop of {length:,} steps unrolled")
-    carry = list(args[num_consts:split])
-    ys = [np.empty(var.aval.shape, object) for var in eqn.outvars[num_carry:]]
-    for i in range(length)[:: -1 if eqn.params["reverse"] else 1]:
-        inputs = [*args[:num_consts], *carry, *(x[i, ...] for x in args[split:])]
-        out = scalarize(graph, eqn.params["jaxpr"], inputs)
-        carry = out[:num_carry]
-        for y, value in zip(ys, out[num_carry:], strict=True):
-            y[i, ...] = value
-    return carry + ys
-
-
-def _while(graph: Graph, eqn: Any, *args: np.ndarray) -> list[np.ndarray]:
-    first = eqn.params["cond_nconsts"]
-    second = first + eqn.params["body_nconsts"]
-    carry = list(args[second:])
-    for _ in range(_MAX_TRIPS):
-        go = scalarize(graph, eqn.params["cond_jaxpr"], [*args[:first], *carry])[0]
-        if all(node.equals(False) for node in go.flat):
-            return carry
-        if not all(node.equals(True) for node in go.flat):
-            raise lacking("`while` with a bound that is not fixed", eqn)
-        carry = scalarize(graph, eqn.params["body_jaxpr"], [*args[first:second], *carry])
-    raise too_large(f"a loop of more than {_MAX_TRIPS:,} steps unrolled")
+def _pad(x: np.ndarray, value: np.ndarray, *, padding_config: Any) -> np.ndarray:
+    for axis, (low, high, gap) in enumerate(padding_config):
+        x = np.moveaxis(x, axis, 0)
+        places = low + np.arange(len(x)) * (gap + 1)
+        size = low + high + len(x) + gap * max(len(x) - 1, 0)
+        inside = (places >= 0) & (places < size)
+        out = np.full((size, *x.shape[1:]), value, x.dtype)
+        out[places[inside]] = x[inside]
+        x = np.moveaxis(out, 0, axis)
+    return x
 
 
 def _reshape(x: np.ndarray, *, dimensions: Any, **_: Any) -> np.ndarray:
     return x if dimensions is None else x.transpose(dimensions)
 
 
-# Results are given the shape of the equation's output afterwards, so rules need only the order.
 _SAME = ("squeeze", "copy", "stop_gradient", "name", "pvary", "reshard", "sharding_constraint")
 _SAME += ("stage",)
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
+
+# These only rearrange entries, so they work on a NumPy array of anything.
+_MOVES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(_SAME, lambda x, **_: x),
+    "reshape": _reshape,
+    "broadcast_in_dim": _broadcast,
+    "slice": _slice,
+    "pad": _pad,
+    "transpose": lambda x, *, permutation: x.transpose(permutation),
+    "rev": lambda x, *, dimensions: np.flip(x, dimensions),
+    "tile": lambda x, *, reps: np.tile(x, reps),
+    "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
+    "stack": lambda *xs, axis: np.stack(xs, axis),
+    "unstack": lambda x, *, axis: [part[0, ...] for part in np.moveaxis(x, axis, 0)[:, None]],
+    "split": lambda x, *, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis),
+}
+
+# These take their operands in any of the forms of `_values.py`.
+_ANY_FORM: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(_CALLS, _call),
+    "device_put": lambda graph, eqn, *xs: xs,
+    "optimization_barrier": lambda graph, eqn, *xs: xs,
+    "dynamic_slice": _indexing.dynamic_slice,
+    "dynamic_update_slice": _indexing.dynamic_update_slice,
+    "gather": _indexing.gather,
+    "scatter-add": _indexing.scatter_add,
+    "dot_general": _products.dot_general,
+    "cond": _with_body(_control.cond),
+    "scan": _with_body(_control.scan),
+    "while": _with_body(_control.while_loop),
+}
+
 _RULES: dict[str, Callable[..., Any]] = {
     **{name: _each(fun) for name, fun in _elementwise.RULES.items()},
-    **dict.fromkeys(_SAME, _move(lambda x, **_: x)),
-    **dict.fromkeys(_CALLS, _call),
-    "device_put": _move(lambda *xs, **_: xs),
-    "optimization_barrier": _move(lambda *xs: xs),
-    "reshape": _move(_reshape),
-    "broadcast_in_dim": _move(_broadcast),
-    "slice": _move(_slice),
-    "transpose": _move(lambda x, *, permutation: x.transpose(permutation)),
-    "rev": _move(lambda x, *, dimensions: np.flip(x, dimensions)),
-    "tile": _move(lambda x, *, reps: np.tile(x, reps)),
-    "concatenate": _move(lambda *xs, dimension: np.concatenate(xs, dimension)),
-    "stack": _move(lambda *xs, axis: np.stack(xs, axis)),
-    "unstack": _move(lambda x, *, axis: list(np.moveaxis(x, axis, 0))),
-    "split": _move(lambda x, *, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis)),
     "iota": _iota,
     "bitcast_convert_type": _bitcast,
     "empty": _empty,
     "empty2": _empty,
     "platform_index": _platform_index,
-    "pad": _indexing.pad,
-    "dynamic_slice": _indexing.dynamic_slice,
-    "dynamic_update_slice": _indexing.dynamic_update_slice,
-    "gather": _indexing.gather,
-    "scatter-add": _indexing.scatter(add),
     "scatter-sub": _indexing.scatter(lambda old, new: old - new),
     "scatter-mul": _indexing.scatter(multiply),
     "scatter-max": _indexing.scatter(maximum),
@@ -294,9 +287,5 @@ _RULES: dict[str, Callable[..., Any]] = {
     "cumprod": _cumulative(multiply),
     "cummax": _cumulative(maximum),
     "cummin": _cumulative(minimum),
-    "dot_general": _dot,
     "sort": _sort,
-    "cond": _cond,
-    "scan": _scan,
-    "while": _while,
 }

@@ -19,7 +19,8 @@ import numpy as np
 
 from functad.codegen import Node, needed, too_large, widened
 from functad.kernels._cell import Cell
-from functad.kernels.pallas import _plan, _scalarize
+from functad.kernels import _scalarize
+from functad.kernels.pallas import _plan
 from functad.kernels.pallas._body import Kernel, Target, check_size, run
 from functad.kernels.pallas._forward import named
 from functad.kernels.pallas._sites import Cut, Halo, Offset, Sites, Slab, shifted

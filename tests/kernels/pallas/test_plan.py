@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import pytest
 
 from functad.codegen import needed
-from functad.kernels.pallas import _backward, _plan, _scalarize
+from functad.kernels import _scalarize
+from functad.kernels.pallas import _backward, _plan
 from functad.kernels.pallas._sites import Sites
 from tests.kernels.pallas.cases import CASES, DIFFUSION, NETWORK, Case
 
