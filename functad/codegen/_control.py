@@ -64,7 +64,10 @@ def cond(graph: Graph, eqn: Any, run: Run, args: Sequence[Value]) -> list[Value]
     choose = RULES["select_n"]
     results = [[dense(x) for x in run(branch, args[1:])] for branch in branches]
     return [
-        array((choose(which, *nodes) for nodes in zip(*(x.flat for x in cases), strict=True)), cases[0].shape)
+        array(
+            (choose(which, *nodes) for nodes in zip(*(x.flat for x in cases), strict=True)),
+            cases[0].shape,
+        )
         for cases in zip(*results, strict=True)
     ]
 
@@ -75,7 +78,9 @@ def scan(graph: Graph, eqn: Any, run: Run, args: Sequence[Value]) -> list[Value]
     order = -1 if eqn.params["reverse"] else 1
     consts = args[:num_consts]
     start = args[num_consts : num_consts + num_carry]
-    xs = [(dense(x) if isinstance(x, Terms) else x)[::order] for x in args[num_consts + num_carry :]]
+    xs = [
+        (dense(x) if isinstance(x, Terms) else x)[::order] for x in args[num_consts + num_carry :]
+    ]
 
     def step(index: Node, carry: Sequence[Value]) -> _Step:
         out = run(eqn.params["jaxpr"], [*consts, *carry, *(_row(x, index) for x in xs)])

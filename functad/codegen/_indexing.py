@@ -95,7 +95,9 @@ def _read(graph: Graph, x: Value, start: Start, sizes: Sequence[int], fill: Node
     return out
 
 
-def _scattered(graph: Graph, x: Value, writes: Sequence[tuple[Start, np.ndarray]], clip: bool) -> Terms:
+def _scattered(
+    graph: Graph, x: Value, writes: Sequence[tuple[Start, np.ndarray]], clip: bool
+) -> Terms:
     """`x` plus each update at its start, left as a sum in case it is a shared gradient."""
     positions = np.arange(math.prod(x.shape)).reshape(x.shape)
     strides = [math.prod(x.shape[axis + 1 :]) for axis in range(len(x.shape))]

@@ -18,8 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from functad.codegen import Node, needed, too_large, widened
-from functad.kernels._cell import Cell
 from functad.kernels import _scalarize
+from functad.kernels._cell import Cell
 from functad.kernels.pallas import _plan
 from functad.kernels.pallas._body import Kernel, Target, check_size, run
 from functad.kernels.pallas._forward import named

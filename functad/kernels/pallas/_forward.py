@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from functad.codegen import needed, too_large
-from functad.kernels._cell import Cell
 from functad.kernels import _scalarize
+from functad.kernels._cell import Cell
 from functad.kernels.pallas import _plan
 from functad.kernels.pallas._body import Target, check_size, run
 from functad.kernels.pallas._sites import Sites

@@ -1,0 +1,62 @@
+"""The two matrix products of a kernel. Each keeps a block of its result in registers."""
+
+from functad.codegen._products import Matrix
+from functad.codegen.native._arithmetic import multiply_add
+from functad.codegen.native._code import Int, Pointer, Variable, constant, round_up
+from functad.codegen.native._memory import load, store
+
+
+def block_size(count: int, most: int) -> int:
+    """A block of at most `most` entries that wastes little on `count`. Larger ones load less."""
+    sizes = range(1, min(count, max(most, 1)) + 1)
+    return min(sizes, key=lambda size: round_up(count, size) * (1 + 0.9 / size))
+
+
+def vector_times_matrix(
+    out: Pointer, vector: Pointer, rows: int, matrix: Pointer, shape: Matrix, lanes: int | None
+) -> None:
+    """Each cell's vector times one shared matrix. `vector` and `out` hold `lanes` cells an entry."""
+    code, stride = out.code, lanes or 1
+    split = -(-stride // code.width(out.dtype))  # The registers that one entry takes.
+    size = block_size(shape.size, (code.target.registers - split - 2) // split)
+    with code.loop(0, -(-shape.size // size)) as block:
+        first = (block * size).min(shape.size - size)  # The last block overlaps the one before.
+        columns = matrix + first * shape.column_stride
+        sums = [Variable(code, constant(0, out.dtype, lanes)) for _ in range(size)]
+        with code.loop(0, rows) as k:
+            x = load(vector + k * stride, lanes)
+            row = columns + k * shape.row_stride
+            for j, total in enumerate(sums):
+                weight = code.splat(load(row + j * shape.column_stride), lanes)
+                total.set(multiply_add(code, x, weight, total.get()))
+        for j, total in enumerate(sums):
+            store(out + (first + j) * stride, total.get())
+
+
+def add_outer_products(
+    out: Pointer,
+    shape: tuple[int, int],
+    block: tuple[int, int],
+    left: tuple[Pointer, int],
+    right: tuple[Pointer, int],
+    count: Int,
+) -> None:
+    """`out += left[:, :count] @ right[:count]`. Each factor comes with the stride of its rows.
+
+    `block` divides `shape`, and its second entry is a whole number of registers.
+    """
+    code, width = out.code, out.code.width(out.dtype)
+    offsets = range(0, block[1], width)
+    with code.loop(0, shape[1], block[1]) as j, code.loop(0, shape[0], block[0]) as i:
+        zero = constant(0, out.dtype, width)
+        sums = [[Variable(code, zero) for _ in offsets] for _ in range(block[0])]
+        rows, columns = left[0] + i * left[1], right[0] + j
+        with code.loop(0, count) as k:
+            ys = [load(columns + k * right[1] + offset, width) for offset in offsets]
+            for r, row in enumerate(sums):
+                x = code.splat(load(rows + k + r * left[1]), width)
+                for y, total in zip(ys, row, strict=True):
+                    total.set(multiply_add(code, x, y, total.get()))
+        for r, row in enumerate(sums):
+            for offset, total in zip(offsets, row, strict=True):
+                store(out + (i + r) * shape[1] + j + offset, total.get(), add=True)
