@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,12 +38,13 @@ def run(spec: Pass, platform: str, operands: Sequence[Any], padded: tuple[int, .
     if 0 in sizes.values():
         return [jnp.zeros(shape, dtype) for shape, dtype in spec.result_types(operands)]
     try:
-        if pallas := choose_pallas(spec, platform):
-            backend = Cropped(pallas, padded) if padded else pallas
+        if backend := choose(spec, platform, padded):
+            # A native kernel loops over batch axes itself.
+            together = 1 if isinstance(backend, _Pallas | Cropped) else sys.maxsize
             # Under a `jit` of its own, a trace that fails half way leaves nothing behind.
-            return jax.jit(lambda *xs: _map(spec, backend, 1, *xs))(*operands)
+            return jax.jit(lambda *xs: _map(spec, backend, together, *xs))(*operands)
     except Unsupported as error:
-        refuse_or_warn(spec, error)
+        refuse_or_warn(spec, platform, error)
     xla = Xla(platform == "cpu", padded)
     together = xla.tile_cells(spec.cell) // math.prod(sizes[axis] for axis in spec.grid_axes)
     if any(map(draws_by_batch, spec.cell.jaxpr.eqns)):
@@ -50,10 +52,40 @@ def run(spec: Pass, platform: str, operands: Sequence[Any], padded: tuple[int, .
     return _map(spec, xla, together, *operands)
 
 
-def choose_pallas(spec: Pass, platform: str) -> _Pallas | None:
-    """The Pallas backend if it is to be used. Raises `Unsupported` if it should be but cannot."""
-    if spec.backend == "xla" or (spec.backend == "auto" and platform != "cuda"):
-        return None
+def choose(spec: Pass, platform: str, padded: tuple[int, ...] = ()) -> Any:
+    """The compiled backend to use, or `None` for XLA. Raises `Unsupported` if it cannot be used."""
+    name = _backend_name(spec, platform)
+    if name == "native":
+        return _native(spec, platform, padded)
+    pallas = _pallas(spec, platform) if name == "pallas" else None
+    return Cropped(pallas, padded) if pallas and padded else pallas
+
+
+def _backend_name(spec: Pass, platform: str) -> str:
+    if spec.backend != "auto":
+        return spec.backend
+    return {"cpu": "native" if _has_llvm() else "xla", "cuda": "pallas"}.get(platform, "xla")
+
+
+@functools.cache
+def _has_llvm() -> bool:
+    """Cached, so that a system without native kernels is warned only once."""
+    try:
+        importlib.import_module("functad.codegen.native").host()
+    except Unsupported as error:
+        warn(f"Stencils run on XLA, which is slower: {error}.")
+        return False
+    return True
+
+
+def _native(spec: Pass, platform: str, padded: tuple[int, ...]) -> Any:
+    if platform != "cpu":
+        raise Unsupported(f"native kernels run on a CPU, and this is a {platform} device")
+    module = importlib.import_module("functad.kernels.native")  # Loads LLVM.
+    return module.Native(module.check(spec), padded)
+
+
+def _pallas(spec: Pass, platform: str) -> _Pallas | None:
     module = importlib.import_module("functad.kernels.pallas")  # Slow to import.
     target = module.INTERPRET if platform == "cpu" else None
     if platform == "cuda":
@@ -66,11 +98,12 @@ def choose_pallas(spec: Pass, platform: str) -> _Pallas | None:
     return _Pallas(module, target)
 
 
-def refuse_or_warn(spec: Pass, error: Unsupported) -> None:
-    cause = f"Pallas cannot compile this stencil: {str(error).rstrip('.')}."
-    if spec.backend == "pallas":
+def refuse_or_warn(spec: Pass, platform: str, error: Unsupported) -> None:
+    compiler = "Pallas" if _backend_name(spec, platform) == "pallas" else "The native backend"
+    cause = f"{compiler} cannot compile this stencil: {str(error).rstrip('.')}."
+    if spec.backend != "auto":
         raise Unsupported(f'{cause} Use backend="auto" or "xla", or change the cell.') from error
-    warn(f'{cause} It runs as XLA tiles instead; pass backend="xla" to silence this warning.')
+    warn(f'{cause} It runs on XLA instead; pass backend="xla" to silence this warning.')
 
 
 def _map(spec: Pass, backend: Any, together: int, *operands: Any) -> list[Any]:

@@ -41,6 +41,8 @@ def _types(*avals: Any, spec: Pass) -> list[Any]:
 def _lower(platform: str, ctx: Any, *values: Any, spec: Pass) -> Any:
     if spec.origin is not None:
         refuse_custom_vjp(spec.cell.jaxpr, spec.origin.spec.cell.jaxpr, "The cell of this stencil")
+    if spec.backend == "auto" and platform == "cpu" and _is_export(ctx):
+        spec = dataclasses.replace(spec, backend="xla")  # Machine code lives only in this process.
     context = ctx.module_context.axis_context
     mesh = _sharding.mesh_of(ctx.avals_in)
     several = isinstance(context, mlir.ShardingContext) and context.num_devices > 1
@@ -55,6 +57,10 @@ def _lower(platform: str, ctx: Any, *values: Any, spec: Pass) -> Any:
             run, module = _sharding.run_auto, ctx.module_context
             ctx = ctx.replace(module_context=module.replace(axis_context=_named(context, mesh)))
     return mlir.lower_fun(lambda *xs: run(spec, platform, *xs), True)(ctx, *values)
+
+
+def _is_export(ctx: Any) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
 
 
 def _named(context: Any, mesh: Any) -> Any:

@@ -128,9 +128,9 @@ def run_explicit(spec: Pass, platform: str, *operands: Any) -> list[Any]:
 
 def run_auto(spec: Pass, platform: str, *operands: Any) -> list[Any]:
     try:
-        _dispatch.choose_pallas(spec, platform)
+        _dispatch.choose(spec, platform)
     except Unsupported as error:  # Say so now: inside the compiler, the message would be buried.
-        _dispatch.refuse_or_warn(spec, error)
+        _dispatch.refuse_or_warn(spec, platform, error)
         spec = dataclasses.replace(spec, backend="xla")
     types = spec.result_types(operands)
 

@@ -21,7 +21,7 @@ from functad.kernels._primitive import harmonize, stencil_p
 from functad.tree import Treedef, describe, flatten, is_traced, refuse_changes
 
 MAX_WINDOW = 2**22  # Tracing a cell numbers every entry of its windows.
-BACKENDS = ("auto", "pallas", "xla")
+BACKENDS = ("auto", "native", "pallas", "xla")
 
 
 def stencil(
@@ -49,7 +49,8 @@ def stencil(
         ndim: The number of grid axes: 1, 2 or 3.
         boundary: What lies outside the grid: "zero", "edge", "reflect" or "wrap", as in
             `numpy.pad`.
-        backend: "auto" is Pallas on a GPU that supports it and "xla" elsewhere. On a CPU,
+        backend: "auto" is "native" (machine code) on a CPU, "pallas" on a GPU that supports it,
+            and "xla" elsewhere or, with a warning, for a cell that those cannot compile. On a CPU,
             "pallas" runs the GPU kernels in an interpreter, which is slow.
 
     >>> @fd.stencil(radius=(1,), boundary="edge")

@@ -3,23 +3,58 @@
 
 Import this where it is needed, and catch `Unsupported`: the import raises that without a fit
 llvmlite, and so does `host()` if the system or XLA's foreign function interface does not fit.
+
+A driver writes its loops with `Code`, and in the innermost asks an `Emitter` for the values of a
+`CellProgram`, one cell in each vector lane. `Sums` adds up what all cells share.
 """
 
 from functad.codegen.native._target import AVX2, AVX512, NEON, Target, check_llvm, host, use_target
 
 check_llvm()
 
+from functad.codegen.native._arithmetic import convert, multiply_add
+from functad.codegen.native._code import (
+    Code,
+    Index,
+    Int,
+    Pointer,
+    Variable,
+    constant,
+    held_as,
+    round_up,
+)
+from functad.codegen.native._emit import Emitter
+from functad.codegen.native._memory import Cells, load, load_channels, store, store_channels
 from functad.codegen.native._runtime import Kernel, assembly, compilations, compile_kernel
+from functad.codegen.native._sums import SumLayout, Sums
 
 __all__ = [
     "AVX2",
     "AVX512",
     "NEON",
+    "Cells",
+    "Code",
+    "Emitter",
+    "Index",
+    "Int",
     "Kernel",
+    "Pointer",
+    "SumLayout",
+    "Sums",
     "Target",
+    "Variable",
     "assembly",
     "compilations",
     "compile_kernel",
+    "constant",
+    "convert",
+    "held_as",
     "host",
+    "load",
+    "load_channels",
+    "multiply_add",
+    "round_up",
+    "store",
+    "store_channels",
     "use_target",
 ]

@@ -39,7 +39,10 @@ def operate(code: Code, node: Node, args: Sequence[Value]) -> Value:
     """The value of an elementwise node. Its arguments are all scalars, or all vectors."""
     op, dtype = node.op, node.args[-1].dtype
     if op in _JUMPS:
-        args = [x if _is_exact(a) else _rounded(code, x, dtype) for a, x in zip(node.args, args, strict=True)]
+        args = [
+            x if _is_exact(a) else _rounded(code, x, dtype)
+            for a, x in zip(node.args, args, strict=True)
+        ]
     if op == "select":
         return code.select(*args)
     if op == "convert":

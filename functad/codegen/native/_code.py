@@ -41,7 +41,7 @@ def lanes_of(value: Value) -> int | None:
 def constant(number: Any, dtype: Any, lanes: int | None = None) -> Value:
     dtype = np.dtype(dtype)
     one = ir.Constant(register_type(dtype, None), float(number) if is_float(dtype) else int(number))
-    return one if lanes is None else ir.FormattedConstant(repeated(one.type, lanes), f"splat ({one})")
+    return one if lanes is None else ir.VectorType(one.type, lanes)([one] * lanes)
 
 
 def round_up(n: int, multiple: int) -> int:
@@ -144,7 +144,9 @@ class Code(ir.IRBuilder):
     """A builder of `task(buffers, phase, index, scratch)`, in a module of its own."""
 
     def __init__(self, target: Target) -> None:
-        task = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [PTR, I64, I64, PTR]), "task")
+        task = ir.Function(
+            ir.Module(), ir.FunctionType(ir.VoidType(), [PTR, I64, I64, PTR]), "task"
+        )
         super().__init__(task.append_basic_block())
         self.target = target
         self._buffers, phase, index, self._scratch = task.args
@@ -216,7 +218,9 @@ class Code(ir.IRBuilder):
     def invoke_named(self, name: str, result: ir.Type, *args: Value) -> Value:
         """Call an intrinsic of LLVM, or a function of the C library."""
         kind = ir.FunctionType(result, [arg.type for arg in args])
-        return self.call(self.module.globals.get(name) or ir.Function(self.module, kind, name), args)
+        return self.call(
+            self.module.globals.get(name) or ir.Function(self.module, kind, name), args
+        )
 
     def intrinsic(self, name: str, *args: Value) -> Value:
         """Call an intrinsic whose result has the type of its last argument, such as "sqrt"."""

@@ -15,7 +15,7 @@ def block_size(count: int, most: int) -> int:
 def vector_times_matrix(
     out: Pointer, vector: Pointer, rows: int, matrix: Pointer, shape: Matrix, lanes: int | None
 ) -> None:
-    """Each cell's vector times one shared matrix. `vector` and `out` hold `lanes` cells an entry."""
+    """Each cell's vector times one matrix. `vector` and `out` hold `lanes` cells an entry."""
     code, stride = out.code, lanes or 1
     split = -(-stride // code.width(out.dtype))  # The registers that one entry takes.
     size = block_size(shape.size, (code.target.registers - split - 2) // split)

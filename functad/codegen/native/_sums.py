@@ -98,7 +98,7 @@ def _spread(values: Array, positions: np.ndarray, size: int) -> Array:
 
 
 class Sums:
-    """Writes the code that adds to `row`: make it before the loop over cells, and `finish` after."""
+    """Writes code that adds to `row`: make it before the loop over cells, and `finish` after."""
 
     def __init__(self, code: Code, layout: SumLayout, row: Pointer, lanes: int) -> None:
         self.code = code

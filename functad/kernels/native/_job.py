@@ -1,0 +1,156 @@
+"""What one kernel computes: the cell's program, and how it reads and writes each array.
+
+A grid has three axes here, called z, y and x. The kernel moves along z one plane at a time, and x
+is contiguous. A 2-D grid has no y, so that its planes are rows, and a 1-D grid has only x.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from functad.codegen import STRUCTURES, CellProgram, Node, Term, dense, summands, too_large
+from functad.kernels import _scalarize
+from functad.kernels._cell import Cell
+from functad.kernels.native._cuts import Offset, Tap, taps
+
+T = TypeVar("T")
+
+MAX_INSTRUCTIONS = 30_000  # LLVM takes about a second for each 10,000.
+
+
+def in_3d(values: Sequence[T], missing: T) -> tuple[T, T, T]:
+    """One entry for each of z, y and x, from one for each grid axis."""
+    if len(values) == 3:
+        return values[0], values[1], values[2]
+    return values[0] if len(values) == 2 else missing, missing, values[-1]
+
+
+class Source(NamedTuple):
+    """An array on the grid that the program reads."""
+
+    op: str  # "field" or "cotangent".
+    number: int
+    dtype: np.dtype
+    channels: int
+    along: int | None  # If it varies along only one of z, y and x: which.
+    staged: tuple[int, ...]  # If a cell reads its neighbours' entries: the channels that it reads.
+
+
+class Stored(NamedTuple):
+    """A result of which each cell writes its own channels."""
+
+    number: int
+    dtype: np.dtype
+    nodes: Sequence[Node]
+
+
+class Collected(NamedTuple):
+    """The gradient of a field, which each cell collects from its neighbours."""
+
+    number: int
+    dtype: np.dtype  # At least 32 bits, since it is a sum.
+    channels: int
+    taps: dict[int, list[Tap]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Job:
+    """`reach` is how far the program reads along z, y and x, and `spread` how far its taps go."""
+
+    program: CellProgram
+    tables: dict[int, np.dtype]  # The shared inputs that it reads.
+    sources: list[Source]
+    stored: list[Stored]
+    collected: list[Collected]
+    sums: dict[int, list[Term]]  # For each shared input that has a gradient.
+    cuts: list[Node]
+    reach: tuple[int, int, int]
+    spread: tuple[int, int, int]
+
+    @property
+    def staged(self) -> list[Source]:
+        return [source for source in self.sources if source.staged]
+
+
+def forward(cell: Cell) -> Job:
+    outputs = _scalarize.values(cell, STRUCTURES, "cpu")
+    pairs = enumerate(zip(outputs, cell.out_avals, strict=True))
+    return _job(cell, [Stored(i, a.dtype, list(x.flat)) for i, (x, a) in pairs if x.size], [], {})
+
+
+def backward(cell: Cell, given: Sequence[bool], wanted: Sequence[bool]) -> Job:
+    """Its results are numbered as the cell's inputs. A gradient that is left out is zero."""
+    stored, collected, sums = [], [], {}
+    for i, value in _scalarize.gradients(cell, given, wanted, STRUCTURES, "cpu").items():
+        if i < cell.num_shared:
+            sums[i] = summands(value)
+            continue
+        aval = cell.jaxpr.in_avals[i]
+        channels = math.prod(aval.shape[cell.ndim :])
+        window = dense(value).reshape(*cell.window, channels)
+        nonzero = {
+            (in_3d(np.subtract(at[:-1], cell.radius).tolist(), 0), at[-1]): node
+            for at, node in np.ndenumerate(window)
+            if not node.equals(0)
+        }
+        if any(any(offset) for offset, _ in nonzero):
+            dtype = np.dtype(np.float64 if aval.dtype.itemsize == 8 else np.float32)
+            collected.append(Collected(i, dtype, channels, taps(nonzero)))
+        elif nonzero:
+            stored.append(Stored(i, aval.dtype, list(window[cell.radius])))
+    return _job(cell, stored, collected, {i: terms for i, terms in sums.items() if terms})
+
+
+def _job(
+    cell: Cell, stored: list[Stored], collected: list[Collected], sums: dict[int, list[Term]]
+) -> Job:
+    every_tap = [tap for result in collected for taps in result.taps.values() for tap in taps]
+    cuts = sorted({tap.cut for tap in every_tap}, key=lambda node: node.id)
+    outputs = [*(node for result in stored for node in result.nodes), *cuts]
+    factors = list(dict.fromkeys(tap.factor for tap in every_tap))
+    program = CellProgram([*outputs, *factors], [term for terms in sums.values() for term in terms])
+    if (count := program.instructions() + len(every_tap)) > MAX_INSTRUCTIONS:
+        raise too_large(f"{count:,} instructions, and the limit is {MAX_INSTRUCTIONS:,}")
+
+    tables: dict[int, np.dtype] = {}
+    reads: dict[tuple[str, int], list[Node]] = {}
+    for node in program.nodes():
+        if node.op in ("shared", "table"):
+            tables[node.key[0]] = node.dtype
+        elif node.op in ("field", "cotangent"):
+            reads.setdefault((node.op, node.key[0]), []).append(node)
+    return Job(
+        program,
+        tables,
+        [_source(cell, *name, nodes) for name, nodes in reads.items()],
+        stored,
+        collected,
+        sums,
+        cuts,
+        reach=_farthest(offset_of(node) for nodes in reads.values() for node in nodes),
+        spread=_farthest(tap.offset for tap in every_tap),
+    )
+
+
+def offset_of(node: Node) -> Offset:
+    """Where an input node reads, along z, y and x."""
+    return in_3d(node.key[1] or (0,), 0)
+
+
+def _farthest(offsets: Iterable[Offset]) -> tuple[int, int, int]:
+    return in_3d(np.abs([(0, 0, 0), *offsets]).max(0).tolist(), 0)
+
+
+def _source(cell: Cell, op: str, number: int, nodes: Sequence[Node]) -> Source:
+    if op == "cotangent":
+        aval: Any = cell.out_avals[number]
+        return Source(op, number, aval.dtype, aval.size, None, ())
+    aval, along = cell.window_avals[number], cell.fields[number].along
+    if along is not None:
+        along = in_3d(range(cell.ndim), -1).index(along)
+    sees_others = any(any(offset_of(node)) for node in nodes)
+    staged = tuple(sorted({node.key[2] for node in nodes})) if sees_others else ()
+    return Source(op, number, aval.dtype, math.prod(aval.shape[cell.ndim :]), along, staged)
