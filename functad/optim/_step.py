@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import optax
 
 from functad.core import fill, function_name, only
+from functad.optim._accumulate import Batch, check_count, cut_lists, mean_gradient, mean_loss
 from functad.optim._apply import apply_updates
 from functad.optim._in_place import in_place, share_with_batch
 from functad.optim._optimizer import optimizer
@@ -33,9 +34,6 @@ from functad.tree import (
     unwrap,
     wrap,
 )
-
-Batch = tuple[tuple[PyTree, ...], dict[str, PyTree]]
-"""The further arguments of a step, by position and by keyword."""
 
 
 class Step(Protocol):
@@ -59,6 +57,7 @@ def train_step(
     sparse: bool | Selector = False,
     donate: bool | None = None,
     jit: bool = True,
+    accumulate: int = 1,
 ) -> Step:
     """Make `step(params, state, *batch) -> params, state, value`, with `.lower` as for `fd.jit`.
 
@@ -76,6 +75,8 @@ def train_step(
             tables that are updated by rows, and their state; `True` for all parameters and state,
             `False` for none.
         jit: With `False` the loss runs as Python, and the batch reaches it untouched.
+        accumulate: Cut the batch's first axis into this many equal parts, and make one update from
+            their mean gradient, with the memory of one part. `aux` is stacked, one entry a part.
 
     >>> tx = fd.optimizer(optax.sgd(0.25))
     >>> step = fd.train_step(lambda w, target: (w - target) ** 2, tx)
@@ -86,10 +87,15 @@ def train_step(
     """
     if donate not in (None, True, False):
         raise TypeError(f"donate is {donate!r}. Use None (the tables), True (all) or False.")
+    check_count(accumulate, jit)
     tx = optimizer(tx)
     by_rows = tx.update.__self__.by_rows  # type: ignore
-    method = gradient_method(sparse, merged=False)
+    method = gradient_method(sparse, merged=accumulate > 1)
     gradient = checked_gradient(loss, has_aux, jit, wrt=wrt, frozen=frozen, method=method)
+    batch_loss = loss
+    if accumulate > 1:
+        gradient = mean_gradient(gradient, accumulate, has_aux)
+        batch_loss = mean_loss(loss, accumulate, has_aux)
 
     def forward_and_back(
         params: PyTree, batch: tuple[PyTree, ...], keywords: dict[str, PyTree]
@@ -101,7 +107,7 @@ def train_step(
         value, grads = gradient(working, *batch, **keywords)
         if working is not params:
             _check_same_variables(params, working)
-        value_fn = _line_search_loss(loss, has_aux, (batch, keywords), start, grads)
+        value_fn = _line_search_loss(batch_loss, has_aux, (batch, keywords), start, grads)
         return working, value, _downhill(grads), value_fn
 
     def update(
@@ -122,7 +128,8 @@ def train_step(
         return (*new, value), tables
 
     if jit:
-        return in_place(_named_after(loss, whole_step), donate, BoundState(loss))
+        compiled = in_place(_named_after(loss, whole_step), donate, BoundState(loss))
+        return compiled if accumulate == 1 else _on_cut_batches(compiled, accumulate, loss)
 
     def update_only(
         params: PyTree, state: PyTree, grads: PyTree, value: jax.Array, in_batch: PyTree
@@ -146,6 +153,19 @@ def train_step(
 
     step.lower = lower  # type: ignore
     return step  # type: ignore
+
+
+def _on_cut_batches(compiled: Step, count: int, loss: Callable[..., PyTree]) -> Step:
+    def cutting(run: Callable[..., PyTree]) -> Any:
+        def call(params: PyTree, state: PyTree, /, *batch: PyTree, **keywords: PyTree) -> PyTree:
+            batch, keywords = cut_lists((batch, keywords), count, loss)
+            return run(params, state, *batch, **keywords)
+
+        return call
+
+    step = cutting(compiled)
+    step.lower = cutting(compiled.lower)
+    return step
 
 
 def _working_copy(params: PyTree, batch: PyTree) -> PyTree:

@@ -19,6 +19,7 @@ from functad.seq._map import map
 from functad.seq._match import match as match
 from functad.seq._order import reverse, slice, sort
 from functad.seq._pack import pack as pack
+from functad.seq._parts import stacked_parts as stacked_parts
 from functad.seq._ragged import Ragged as Ragged
 from functad.seq._ragged import unpack as unpack
 from functad.seq._rearrange import concat, filter, flatten, indices, length, split_key, stack, take
