@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: molecules test lint docs examples benchmarks gpu
+.PHONY: molecules test lint docs examples colab benchmarks gpu
 
 molecules: $(VENV)/.with-molecules
 	$(BIN)/python examples/molecules.py
@@ -22,6 +22,11 @@ docs: $(VENV)/.with-docs
 
 examples: $(VENV)/.with-test $(VENV)/.with-examples
 	$(BIN)/python -m pytest -q -n 2 -m example tests/test_examples.py
+
+# It makes an environment of its own, from Colab's published pins or from a copy in $(PINS).
+colab:
+	$(COLAB_PYTHON) .ci/colab.py $(if $(PINS),--pins $(PINS)) $(NOTEBOOKS)
+COLAB_PYTHON ?= python3.13
 
 benchmarks: $(VENV)/.with-benchmarks
 	$(BIN)/python benchmarks/all.py
