@@ -32,6 +32,7 @@ nav:
       - ragged.md
       - training.md
       - pullbacks.md
+      - jacobians.md
       - sparse.md
       - stencils.md
       - particles.md

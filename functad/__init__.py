@@ -2,6 +2,7 @@
 
 from functad import seq, tree
 from functad.interop import jax_to_torch, torch_to_jax
+from functad.jacobians import sparse_hessian, sparse_jacobian
 from functad.kernels import from_grid, stencil, to_grid
 from functad.loops import decide, loop, scan
 from functad.optim import apply_updates, optimizer, train_step
@@ -57,6 +58,8 @@ __all__ = [
     "pack",
     "scan",
     "seq",
+    "sparse_hessian",
+    "sparse_jacobian",
     "static_field",
     "stencil",
     "tiled",

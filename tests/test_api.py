@@ -83,6 +83,8 @@ SIGNATURES = {
     "seq.stack": "(xs)",
     "seq.sum": "(xs, initial=None)",
     "seq.take": "(xs, i)",
+    "sparse_hessian": "(f, argnums=0, has_aux=False, *, wrt=None, frozen=None)",
+    "sparse_jacobian": "(f, argnums=0, has_aux=False, *, wrt=None, frozen=None)",
     "static_field": "(**kwargs)",
     "stencil": "(fun=None, /, *, radius, ndim=None, boundary='zero', backend='auto')",
     "tiled": (
@@ -92,7 +94,8 @@ SIGNATURES = {
     "to_grid": "(fun=None, /, *, size, ndim=None, boundary='zero', backend='auto')",
     "torch_to_jax": "(fn, *, out_shape=None)",
     "train_step": (
-        "(loss, tx, *, has_aux=False, wrt=None, frozen=None, sparse=False, donate=None, jit=True)"
+        "(loss, tx, *, has_aux=False, wrt=None, frozen=None, sparse=False, donate=None, jit=True, "
+        "accumulate=1)"
     ),
     "tree.from_dict": "(like, flat)",
     "tree.leaves": "(tree)",

@@ -13,6 +13,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 # What an example must print: a pattern for a number, and its least and greatest value.
 PROMISES = {
     "molecules.py": [(r"Test RMSE: ([\d.]+)", 0, 0.75), (r"Compiles of the step: (\d+)", 1, 3)],
+    "gauss_newton.py": [(r"after the fit: ([\d.]+)", 0.3, 0.55)],
     "ratings.py": [(r"test RMSE ([\d.]+)", 0, 1.23)],
     "mri.py": [(r"held-out Dice ([\d.]+)", 0.92, 1)],
     "waves.py": [(r"that is left: ([\d.]+)", 0, 0.1)],

@@ -7,6 +7,7 @@ for `jit` and `checkpoint`.
 
 from functad.transforms._bound import BoundState
 from functad.transforms._check import check_grads
+from functad.transforms._chunks import in_chunks
 from functad.transforms._compiler import (
     Arguments,
     Compiler,
@@ -19,7 +20,7 @@ from functad.transforms._compiler import (
 from functad.transforms._custom_jvp import custom_jvp
 from functad.transforms._custom_vjp import custom_vjp
 from functad.transforms._grad import Method, dense_gradient, differentiate
-from functad.transforms._jacobian import hessian, jacfwd, jacrev
+from functad.transforms._jacobian import forward_pass, hessian, jacfwd, jacrev
 from functad.transforms._jit import compiled_function, jit
 from functad.transforms._jvp import jvp
 from functad.transforms._jvp import linearize as linearize_structs
@@ -55,7 +56,9 @@ __all__ = [
     "dense_gradient",
     "differentiate",
     "eval_shape",
+    "forward_pass",
     "hessian",
+    "in_chunks",
     "jacfwd",
     "jacrev",
     "jit",

@@ -108,7 +108,7 @@ def jacfwd(
             check_holomorphic(primals, part.names)
         else:
             _refuse_complex(primals, part.names, "jacfwd", "jacrev")
-        forward, values, (outputs, extras) = _forward_pass(flat_call(part), primals)
+        forward, values, (outputs, extras) = forward_pass(flat_call(part), primals)
         out_avals = [jax.typeof(x) for x in values]
         if holomorphic:
             check_holomorphic(out_avals, functools.partial(outputs.names, "result"))
@@ -173,7 +173,7 @@ def _blocks(run: Pass, avals: Sequence[Aval], chunk_size: int | None, axis: int)
     return [for_leaf(index, aval) for index, aval in enumerate(avals)]
 
 
-def _forward_pass(
+def forward_pass(
     call: FlatCall, primals: list[jax.Array]
 ) -> tuple[Pass, list[jax.Array], tuple[Frame, Extras]]:
     """A function from tangents or `None`s to the outputs' tangents, and the results of `call`."""
