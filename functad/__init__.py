@@ -3,7 +3,7 @@
 from functad import seq, tree
 from functad.interop import jax_to_torch, torch_to_jax
 from functad.jacobians import sparse_hessian, sparse_jacobian
-from functad.kernels import from_grid, stencil, to_grid
+from functad.kernels import cell_index, from_grid, stencil, to_grid
 from functad.loops import decide, loop, scan
 from functad.optim import apply_updates, optimizer, train_step
 from functad.seq import Ragged, batches, match, one_hot, ordinal, pack, unpack
@@ -35,6 +35,7 @@ __all__ = [
     "Rows",
     "apply_updates",
     "batches",
+    "cell_index",
     "check_grads",
     "checkpoint",
     "custom_jvp",

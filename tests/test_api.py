@@ -86,6 +86,7 @@ SIGNATURES = {
     "sparse_hessian": "(f, argnums=0, has_aux=False, *, wrt=None, frozen=None)",
     "sparse_jacobian": "(f, argnums=0, has_aux=False, *, wrt=None, frozen=None)",
     "static_field": "(**kwargs)",
+    "cell_index": "()",
     "stencil": "(fun=None, /, *, radius, ndim=None, boundary='zero', backend='auto')",
     "tiled": (
         "(f, *, halo=None, tile=None, memory=None, reduce=None, out=None, progress=False, "

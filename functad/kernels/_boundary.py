@@ -7,8 +7,10 @@ repeats the cell that is found by applying each axis's rule to that axis's coord
 
 import dataclasses
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
+from jax import Array
 
 # "edge", "reflect", "symmetric" or "wrap", as in `numpy.pad`; or the constant that lies outside.
 Rule = str | int | float | complex
@@ -32,6 +34,12 @@ class Field:
     def tangent(self) -> "Field":
         """The boundary of this field's tangent or cotangent: the derivative of a constant is 0."""
         return Field(tuple((_tangent(low), _tangent(high)) for low, high in self.sides))
+
+    def line(self, x: Array) -> Array:
+        """As little of the field `x` as holds all its values. It broadcasts to the grid."""
+        if self.along is None:
+            return x
+        return x[tuple(slice(None if axis == self.along else 1) for axis in range(x.ndim))]
 
     def _key(self) -> Hashable:
         # As numbers, 0.0 would equal -0.0, and NaN would not equal itself.
@@ -60,21 +68,23 @@ def sources(size: int, radius: int, sides: Sides) -> np.ndarray:
     >>> sources(5, 2, ("reflect", 0.0)).tolist()
     [2, 1, -1, -1]
     """
-    low, high = sides
-    before = _repeated(np.arange(-radius, 0), size, low)
-    after = _repeated(np.arange(size, size + radius), size, high)
-    return np.concatenate([before, after])
+    outside = np.arange(-radius, 0), np.arange(size, size + radius)
+    return np.concatenate(
+        [
+            repeated(positions, size, rule) if isinstance(rule, str) else np.full(radius, -1)
+            for positions, rule in zip(outside, sides, strict=True)
+        ]
+    )
 
 
-def _repeated(positions: np.ndarray, size: int, rule: Rule) -> np.ndarray:
-    if is_constant(rule):
-        return np.full_like(positions, -1)
+def repeated(positions: Any, size: Any, rule: str) -> Any:
+    """The cells that these positions repeat on an axis of `size`. NumPy or JAX arrays both do."""
     if rule == "edge":
         return positions.clip(0, size - 1)
     if rule == "wrap":
         return positions % size
     # Both mirrors are periodic. "symmetric" repeats the end cell, and "reflect" does not.
-    repeats = rule == "symmetric"
-    period = max(1, 2 * (size - 1 + repeats))
-    phase = positions % period
-    return np.minimum(phase, period - repeats - phase)
+    repeats = int(rule == "symmetric")
+    period = 2 * (size - 1 + repeats)
+    phase = positions % (period + (period == 0))
+    return phase.clip(max=period - repeats - phase)

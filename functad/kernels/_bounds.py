@@ -11,6 +11,7 @@ from jax import lax
 from jax.extend import core
 
 from functad.core import evaluate, rebind, source_line, uses
+from functad.kernels._cell import is_symbolic
 from functad.tree import is_tracer
 
 
@@ -46,7 +47,7 @@ def _rule(eqn: core.JaxprEqn, inputs: list[Any]) -> list[Any]:
     unknown = [x for x in inputs if isinstance(x, _Unknown)]
     if eqn.primitive.name == "jit":
         return evaluate(eqn.params["jaxpr"], inputs, _rule)
-    if not unknown:
+    if not unknown and eqn.primitive.name != "dim_as_value":  # A symbolic size is not known.
 
         @functools.cache
         def results() -> list[Any]:
@@ -55,7 +56,7 @@ def _rule(eqn: core.JaxprEqn, inputs: list[Any]) -> list[Any]:
 
         return [_Constant(lambda n=n: results()[n]) for n in range(len(eqn.outvars))]
     result = _Unknown(any(x.from_window for x in unknown))
-    if isinstance(inputs[0], _Unknown) and inputs[0].from_window:
+    if inputs and isinstance(inputs[0], _Unknown) and inputs[0].from_window:
         _check(eqn, inputs[1:])
     for inner in core.jaxprs_in_params(eqn.params):  # The body of a loop, or a branch.
         if not inner.constvars:
@@ -77,6 +78,8 @@ def _check(eqn: core.JaxprEqn, indices: list[Any]) -> None:
         starts = dict(zip(eqn.params["dimension_numbers"].start_index_map, columns, strict=True))
     shape = eqn.invars[0].aval.shape  # type: ignore
     for axis, start in starts.items():
+        if is_symbolic([shape[axis]]):
+            continue
         outside = [int(i) for i in np.ravel(start) if not 0 <= i < shape[axis]]
         if outside and eqn.params["slice_sizes"][axis] == 1:
             # JAX has already added the length to a negative index.

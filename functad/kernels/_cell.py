@@ -1,6 +1,6 @@
 """The program of one cell: what the front end hands to a backend.
 
-A backend is a module with two plain traceable functions, which are never differentiated:
+A backend is an object with two plain traceable functions, which are never differentiated:
 
     forward(cell, shared, fields) -> one array an output, of shape grid + the leaf's shape
     backward(cell, shared, fields, cotangents, wanted) -> one gradient for each of shared + fields
@@ -10,14 +10,19 @@ is not float, and a gradient is `None` where `wanted` is false.
 """
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
+import jax
 from jax.extend import core
 
-from functad.core import Carrier
+from functad.core import Carrier, equations
 from functad.kernels._boundary import Field
 
-BOUNDARIES = ("zero", "edge", "reflect", "wrap")
+
+def is_symbolic(shape: Iterable[Any]) -> bool:
+    """Whether a size is unknown, as under `jax.export` with symbolic shapes."""
+    return any(map(jax.export.is_symbolic_dim, shape))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,12 +38,6 @@ class Cell(Carrier):
     num_shared: int
     radius: tuple[int, ...]
     fields: tuple[Field, ...]  # One for each window.
-
-    @property
-    def only_rule(self) -> str:
-        """The rule of every side of every field, which `fd.stencil` makes the same."""
-        rule = self.fields[0].sides[0][0]
-        return rule if isinstance(rule, str) else "zero"
 
     @property
     def ndim(self) -> int:
@@ -60,6 +59,12 @@ class Cell(Carrier):
     @property
     def out_avals(self) -> list[Any]:
         return list(self.jaxpr.out_avals)
+
+    @property
+    def is_symbolic(self) -> bool:
+        """Whether any of the cell's values has a symbolic shape."""
+        inner = (v.aval for eqn in equations(self.jaxpr) for v in eqn.outvars)
+        return any(is_symbolic(getattr(a, "shape", ())) for a in (*self.jaxpr.in_avals, *inner))
 
     def __repr__(self) -> str:
         return f"Cell(radius={self.radius}, fields={self.fields})"

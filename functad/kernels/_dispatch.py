@@ -14,7 +14,7 @@ from jax import lax
 
 from functad.codegen import Unsupported
 from functad.core import draws_by_batch, fill, only, warn
-from functad.kernels._cell import Cell
+from functad.kernels._cell import Cell, is_symbolic
 from functad.kernels._halos import Cropped
 from functad.kernels._pass import Pass
 from functad.kernels._xla import Xla
@@ -37,6 +37,8 @@ def run(spec: Pass, platform: str, operands: Sequence[Any], padded: tuple[int, .
     sizes = spec.sizes(operands)
     if 0 in sizes.values():
         return [jnp.zeros(shape, dtype) for shape, dtype in spec.result_types(operands)]
+    if spec.cell.is_symbolic or is_symbolic(sizes.values()):
+        return _run_symbolic(spec, Xla(platform == "cpu", padded), operands)
     try:
         if backend := choose(spec, platform, padded):
             # A native kernel loops over batch axes itself.
@@ -46,10 +48,20 @@ def run(spec: Pass, platform: str, operands: Sequence[Any], padded: tuple[int, .
     except Unsupported as error:
         refuse_or_warn(spec, platform, error)
     xla = Xla(platform == "cpu", padded)
-    together = xla.tile_cells(spec.cell) // math.prod(sizes[axis] for axis in spec.grid_axes)
+    together = xla.block_cells(spec.cell) // math.prod(sizes[axis] for axis in spec.grid_axes)
     if any(map(draws_by_batch, spec.cell.jaxpr.eqns)):
         together = 1
     return _map(spec, xla, together, *operands)
+
+
+def _run_symbolic(spec: Pass, xla: Xla, operands: Sequence[Any]) -> list:
+    """Run a pass whose shapes are symbolic. Only XLA can: a kernel is compiled for fixed sizes."""
+    if spec.backend not in ("auto", "xla"):
+        raise Unsupported(
+            f'backend="{spec.backend}" compiles a stencil for fixed sizes, but these shapes are '
+            'symbolic. Use backend="auto" or "xla", or export for fixed shapes.'
+        )
+    return _map(spec, xla, 1, *operands)
 
 
 def choose(spec: Pass, platform: str, padded: tuple[int, ...] = ()) -> Any:
@@ -112,11 +124,13 @@ def _map(spec: Pass, backend: Any, together: int, *operands: Any) -> list[Any]:
         return _unbatched(spec, backend, operands)
     marks, inner = spec.mapped[0], dataclasses.replace(spec, mapped=spec.mapped[1:])
     rows = only(operands, marks)
-    size, *others = (spec.sizes(operands)[axis] for axis in spec.batch_axes)
 
     def one(row: list[Any]) -> list[Any]:
         return _map(inner, backend, together, *fill(row, operands))
 
+    size, *others = (spec.sizes(operands)[axis] for axis in spec.batch_axes)
+    if is_symbolic([size, *others]):
+        return lax.map(one, rows)
     chunk = together // math.prod(others)
     mapper = functools.partial(lax.map, one, batch_size=chunk if chunk > 1 else None)
     return jax.vmap(one)(rows) if chunk >= max(size, 2) else mapper(rows)

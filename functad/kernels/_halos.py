@@ -9,50 +9,60 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from functad.core import abstract, evaluate
-from functad.kernels import _borders
+from functad.kernels._borders import Border, add_at
+from functad.kernels._boundary import Field, Sides
 from functad.kernels._cell import Cell
 from functad.kernels._taps import has_vjp_rule
 
 
 @dataclasses.dataclass(frozen=True)
 class Halo:
-    """The halos of one grid axis, which is split over the axes `names` of `mesh`, in that order."""
+    """The halos of one grid axis, which is split over the axes `names` of `mesh`, in that order.
+
+    A block's *halo* is the `radius` planes on each side of it. With no `names`, no device is asked
+    for them: they are made from the block itself, by the boundary rule.
+    """
 
     radius: int
-    boundary: str
+    sides: Sides
     mesh: Any
     names: tuple[str, ...]
 
-    def extend(self, x: Any, axis: int) -> Any:
+    def extend(self, x: Array, axis: int) -> Array:
         """Add `radius` planes to both ends of a block."""
         size, r = x.shape[axis], self.radius
+        border = Border(axis, r, self.sides)
+        if not self.names:
+            return border.pad(x)
         before = self._send(lax.slice_in_dim(x, size - r, size, axis=axis), 1)
         after = self._send(lax.slice_in_dim(x, 0, r, axis=axis), -1)
-        if self.boundary in ("edge", "reflect"):
-            first, last = _borders.sources(size, r, self.boundary)
-            before = jnp.where(self._is_at(0), _borders.planes(x, first, axis), before)
-            after = jnp.where(self._is_at(-1), _borders.planes(x, last, axis), after)
+        if not self._wraps:
+            first, last = border.halos(x, 0, size)
+            before = jnp.where(self._is_at(0), first, before)
+            after = jnp.where(self._is_at(-1), last, after)
         return lax.concatenate([before, x, after], axis)
 
-    def retract(self, g: Any, axis: int) -> Any:
-        """The transpose of `extend`, in place: JAX's own would pad each face to a whole block."""
-        size, r = g.shape[axis] - 2 * self.radius, self.radius
-        before, x, after = lax.split(g, [r, size, r], axis)
-        faces = [(0, self._send(after, 1)), (size - r, self._send(before, -1))]
-        if self.boundary in ("edge", "reflect"):
-            first, last = _borders.sources(size, r, self.boundary)
-            for end, halo, targets in ((0, before, first), (-1, after, last)):
-                own = jnp.where(self._is_at(end), halo, 0)
-                faces += [
-                    (int(to), _borders.planes(own, [i], axis)) for i, to in enumerate(targets)
-                ]
-        for start, face in faces:
-            face += lax.slice_in_dim(x, start, start + face.shape[axis], axis=axis)
-            x = lax.dynamic_update_slice_in_dim(x, face, start, axis)
-        return x
+    def retract(self, g: Array, axis: int) -> Array:
+        """The transpose of `extend`, in place: JAX's own would pad each halo to a whole block."""
+        border = Border(axis, self.radius, self.sides)
+        if not self.names:
+            return border.fold(g)
+        before, x, after = border.split(g)
+        size = x.shape[axis]
+        x = add_at(x, self._send(after, 1), 0, axis)
+        x = add_at(x, self._send(before, -1), size - self.radius, axis)
+        if self._wraps:
+            return x
+        first = jnp.where(self._is_at(0), before, 0)
+        last = jnp.where(self._is_at(-1), after, 0)
+        return border.add_halos(x, first, last, 0, size)
+
+    @property
+    def _wraps(self) -> bool:
+        return self.sides[0] == "wrap"
 
     def _ring(self) -> tuple[tuple[str, ...], list[int]]:
         """The names in the mesh's order, by which `ppermute` counts, and each block's device."""
@@ -66,9 +76,9 @@ class Halo:
         return lax.axis_index(names) == devices[block]
 
     def _send(self, x: Any, step: int) -> Any:
-        """A device that is sent nothing gets zeros, which is the "zero" boundary."""
+        """Send `x` to the device `step` blocks on. A device that is sent nothing gets zeros."""
         names, devices = self._ring()
-        ring = devices + devices[:1] * (self.boundary == "wrap")
+        ring = devices + devices[:1] * self._wraps
         return lax.ppermute(x, names, list(itertools.pairwise(ring[::step])))
 
 
@@ -76,8 +86,9 @@ class Halo:
 class Cropped:
     """Runs a backend that knows nothing of halos on fields that have them along `padded` axes.
 
-    It computes the halo's cells too. Their windows are made up, so their derivatives may be
-    infinite, which a zero cotangent would turn to NaN: going back, they see a real cell's window.
+    The backend takes the halo's planes for cells too, and their results are cropped away. Their
+    windows are not in the real grid, so their derivatives may be infinite, and a zero cotangent
+    would turn that to NaN. Going back, they are therefore given the window of a real cell.
     """
 
     backend: Any
@@ -102,7 +113,7 @@ class Cropped:
         )
         gradients = self.backend.backward(
             _guarded(cell),
-            [*shared, *(self._first_window(cell, x) for x in fields)],
+            [*shared, *map(functools.partial(self._first_window, cell), cell.fields, fields)],
             [*fields, real],
             [None if ct is None else grow(ct) for ct in cotangents],
             (*wanted[:n], *[False] * count, *wanted[n:], False),
@@ -112,12 +123,13 @@ class Cropped:
     def _halo(self, cell: Cell) -> list[int]:
         return [r if axis in self.padded else 0 for axis, r in enumerate(cell.radius)]
 
-    def _first_window(self, cell: Cell, x: Any) -> Any:
-        for axis in sorted(range(cell.ndim), key=lambda axis: axis not in self.padded):
-            if axis not in self.padded:
-                widths = [cell.radius[axis] * (a == axis) for a in range(x.ndim)]
-                x = _borders.pad(x, widths, cell.only_rule)
+    def _first_window(self, cell: Cell, field: Field, x: Array) -> Array:
+        """The window of the block's first real cell."""
+        for axis in self.padded:
             x = lax.slice_in_dim(x, 0, cell.window[axis], axis=axis)
+        for axis, r in enumerate(cell.radius):
+            if axis not in self.padded:
+                x = Border(axis, r, field.sides[axis]).read(x, 0, 1)
         return x
 
 
@@ -127,7 +139,8 @@ def _guarded(cell: Cell) -> Cell:
 
     def guarded(shared: list[Any], spares: list[Any], windows: list[Any], real: Any) -> list[Any]:
         choose = functools.partial(lax.select, real[cell.radius])
-        if any(map(has_vjp_rule, cell.jaxpr.eqns)):  # It may make something of a zero.
+        # A user's backward rule may return a nonzero gradient for a zero cotangent.
+        if any(map(has_vjp_rule, cell.jaxpr.eqns)):
             shared = [choose(x, lax.stop_gradient(x)) for x in shared]
         return evaluate(cell.jaxpr, [*shared, *map(choose, windows, spares)])
 

@@ -1,6 +1,6 @@
 """Run one pass on many devices: each computes its own block, and only halos travel.
 
-Left to itself, XLA would gather a sharded volume to feed a loop over tiles or a Pallas kernel.
+Left to itself, XLA would gather a sharded volume to feed a loop over slabs or a Pallas kernel.
 Where types show the sharding (`Explicit` meshes), the blocks run under `shard_map`. Where only the
 compiler knows it (`Auto` meshes), they run under `custom_partitioning`, which tells us then.
 """
@@ -23,6 +23,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from functad.codegen import Unsupported
 from functad.core import compat, evaluate, widen
 from functad.kernels import _dispatch
+from functad.kernels._boundary import is_constant
+from functad.kernels._cell import Cell, is_symbolic
 from functad.kernels._halos import Halo
 from functad.kernels._meshless import NO_MESH
 from functad.kernels._pass import Axes, Pass
@@ -49,11 +51,16 @@ class Split:
     def feasible(self, operands: Sequence[Any], mesh: Any) -> "Split":
         """Leave whole each axis whose blocks would be uneven, or thinner than a halo."""
         cell, sizes = self.spec.cell, self.spec.sizes(operands)
-        reach = [r + (r > 0 and cell.only_rule == "reflect") for r in cell.radius]
+        reach = [
+            r + (r > 0 and any("reflect" in field.sides[axis] for field in cell.fields))
+            for axis, r in enumerate(cell.radius)
+        ]
         least = dict(zip(self.spec.grid_axes, reach, strict=True))
 
         def fits(axis: str) -> bool:
             size, rest = divmod(sizes[axis], math.prod(mesh.shape[n] for n in self.names[axis]))
+            if is_symbolic([size, rest]):  # At least one plane a block, if it divides at all.
+                return rest == 0 and least.get(axis, 0) <= 1
             return not rest and size >= max(1, least.get(axis, 0))
 
         return Split(self.spec, {axis: over for axis, over in self.names.items() if fits(axis)})
@@ -71,20 +78,39 @@ class Split:
         """What one device runs."""
         spec, cell, xs = self.spec, self.spec.cell, list(operands)
         over = [self.names.get(axis, ()) for axis in spec.grid_axes]
-        padded = tuple(a for a in range(cell.ndim) if over[a] and cell.radius[a])
-        halos = {a: Halo(cell.radius[a], cell.only_rule, mesh, over[a]) for a in padded}
+        padded = _padded_axes(cell, over)
+
+        def halo(i: int, a: int) -> Halo:
+            field = cell.fields[i - cell.num_shared]
+            # A cell reads only its own entry of such a field, so no neighbour need be asked.
+            names = over[a] if field.along is None else ()
+            return Halo(cell.radius[a], field.sides[a], mesh, names)
+
         for i, a in itertools.product(spec.fields, padded):
-            axis = spec.operand_axes(i).index(spec.grid_axes[a])
-            xs[i] = halos[a].extend(xs[i], axis)
+            xs[i] = halo(i, a).extend(xs[i], spec.operand_axes(i).index(spec.grid_axes[a]))
         results = _dispatch.run(spec, platform, xs, padded)
         for j, i in enumerate(spec.sources):
             g = widen(results[j])
             if i not in spec.fields:
                 g = lax.psum(g, sum(over, ()))
             for a in reversed(padded) if i in spec.fields else ():
-                g = halos[a].retract(g, len(spec.mapped) + a)
+                g = halo(i, a).retract(g, len(spec.mapped) + a)
             results[j] = g.astype(results[j].dtype)
         return tuple(results)
+
+
+def _padded_axes(cell: Cell, over: Sequence[tuple[str, ...]]) -> tuple[int, ...]:
+    """The grid axes on which a block gets its halos before the backend runs."""
+    split = [axis for axis, names in enumerate(over) if names and cell.radius[axis]]
+    constants = [
+        {repr(rule) for sides in field.sides for rule in sides if is_constant(rule)}
+        for field in cell.fields
+    ]
+    # A corner holds the later axis's constant. So if constants differ, the backend must not pad an
+    # axis that comes before one that has its halo already.
+    if split and max(map(len, constants)) > 1:
+        return tuple(axis for axis in range(split[-1] + 1) if cell.radius[axis])
+    return tuple(split)
 
 
 def _mesh_axes(x: Any) -> tuple[Any, ...]:

@@ -7,17 +7,24 @@ read straight from the field: `w[1, 1, 0]` is one shifted slice, and `w.ravel()`
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 from jax.extend import core
 from jax.interpreters import partial_eval as pe
 
-from functad.core import abstract, compat, evaluate, rebind, uses
-from functad.kernels._cell import Cell
+from functad.core import abstract, compat, evaluate, rebind, uses, wide, widen
+from functad.kernels._cell import Cell, is_symbolic
 from functad.tree import is_inexact
+
+_UNROLL = 32  # A tap of more runs than this is added back by a loop, to bound the compile time.
+
+Shape = tuple[int, ...]
 
 
 def _slice(x: Any, *, start_indices: Any, limit_indices: Any, strides: Any, **_: Any) -> Any:
@@ -65,14 +72,17 @@ class Plan(NamedTuple):
     taps: list[Tap]
     body: core.Jaxpr
 
-    def varying(self) -> Iterator[tuple[core.JaxprEqn, list[bool]]]:
-        """The equations that run for each cell, and which of their operands differ by cell."""
-        known: set[Any] = set(self.body.invars[len(self.body.invars) - len(self.taps) :])
+    @property
+    def tap_vars(self) -> Sequence[core.Var]:
+        return self.body.invars[len(self.body.invars) - len(self.taps) :]
+
+    def varying(self) -> Iterator[core.JaxprEqn]:
+        """The equations that run for each cell, and not once for all."""
+        known = set(self.tap_vars)
         for eqn in self.body.eqns:
-            flags = [isinstance(v, core.Var) and v in known for v in eqn.invars]
-            if any(flags) or has_vjp_rule(eqn):
+            if any(isinstance(v, core.Var) and v in known for v in eqn.invars) or has_vjp_rule(eqn):
                 known.update(eqn.outvars)
-                yield eqn, flags
+                yield eqn
 
 
 def has_vjp_rule(eqn: core.JaxprEqn) -> bool:
@@ -89,7 +99,10 @@ def split(cell: Cell, outputs: tuple[bool, ...]) -> Plan:
     moved = {
         v: (field, np.arange(aval.size).reshape(aval.shape))
         for field, (v, aval) in enumerate(zip(windows, cell.window_avals, strict=True))
+        if not is_symbolic(aval.shape)
     }
+    # The entries of a window with a symbolic number of channels cannot be numbered.
+    taps = {v: _whole_window(cell, field) for field, v in enumerate(windows) if v not in moved}
     rest = []
     for eqn in jaxpr.eqns:
         if (results := _move(eqn, moved)) is None:
@@ -97,15 +110,88 @@ def split(cell: Cell, outputs: tuple[bool, ...]) -> Plan:
         else:
             moved.update(zip(eqn.outvars, results, strict=True))
     atoms = [*(v for eqn in rest for v in eqn.invars), *jaxpr.outvars]
-    used = list(dict.fromkeys(v for v in atoms if isinstance(v, core.Var) and v in moved))
+    used = dict.fromkeys(v for v in atoms if isinstance(v, core.Var) and v in moved)
+    taps |= {v: _tap(cell, *moved[v]) for v in used}
     info = jaxpr.debug_info.with_unknown_names()
-    body = core.Jaxpr([], [*shared, *used], jaxpr.outvars, rest, jaxpr.effects, info)
-    return Plan(constants, [_tap(cell, *moved[v]) for v in used], body)
+    body = core.Jaxpr([], [*shared, *taps], jaxpr.outvars, rest, jaxpr.effects, info)
+    return Plan(constants, list(taps.values()), body)
+
+
+def read(taps: Sequence[Tap], fields: Sequence[Array], cells: Shape) -> list[Array]:
+    """Each tap for a block of `cells`, whose axes come last. The `fields` include their halos."""
+    blocks = [_channels_first(x, len(cells)) for x in fields]
+
+    def values(tap: Tap) -> Array:
+        block = blocks[tap.field]
+        # A field that varies along one axis has only one plane across each of the others.
+        sizes = [1 if size == 1 else n for size, n in zip(block.shape[1:], cells, strict=True)]
+        run = functools.partial(_run_at, block, shape=(tap.width, *sizes))
+        # One gather; a stack of slices would be written twice.
+        runs = run(tap.starts[0]) if len(tap.starts) == 1 else jax.vmap(run)(_starts(tap, cells))
+        return widen(jnp.broadcast_to(runs.reshape(*tap.shape, *sizes), tap.shape + cells))
+
+    return [*map(values, taps)]
+
+
+def add_back(parts: Sequence[tuple[Tap, Array]], field: Array, cells: Shape, cpu: bool) -> Array:
+    """The transpose of `read`, for one field's taps and their cotangents.
+
+    JAX's own would be a scatter, which needs atomics on a GPU.
+    """
+    channels = math.prod(field.shape[len(cells) :])
+    total = jnp.zeros((channels, *field.shape[: len(cells)]), wide(field.dtype))
+    runs: dict[tuple[Shape, int], Array] = {}
+
+    def add_run(total: Array, start: Any, run: Array) -> Array:
+        run += _run_at(total, start, run.shape)
+        return lax.dynamic_update_slice(total, run, list(start), allow_negative_indices=False)
+
+    for tap, cotangent in parts:
+        cotangent = cotangent.reshape(len(tap.starts), tap.width, *cells)
+        if len(tap.starts) > _UNROLL:
+            steps = _starts(tap, cells), cotangent
+            total, _ = lax.scan(lambda total, step: (add_run(total, *step), None), total, steps)
+            continue
+        for start, run in zip(tap.starts, cotangent, strict=True):
+            key = start, tap.width
+            runs[key] = runs[key] + run if key in runs else run
+    for (start, _), run in runs.items():
+        if cpu:  # A pad would branch at each element.
+            total = add_run(total, start, run)
+        else:  # A GPU fuses all the pads into one kernel.
+            ends = zip(start, run.shape, total.shape, strict=True)
+            total += jnp.pad(run, [(at, size - n - at) for at, n, size in ends])
+    return jnp.moveaxis(total, 0, -1).reshape(field.shape)
+
+
+def cells_first(x: Array, ndim: int) -> Array:
+    """Move a block's `ndim` axes from the end to the front."""
+    return jnp.moveaxis(x, range(-ndim, 0), range(ndim))
+
+
+def _channels_first(x: Array, ndim: int) -> Array:
+    return jnp.moveaxis(x.reshape(*x.shape[:ndim], math.prod(x.shape[ndim:])), -1, 0)
+
+
+def _starts(tap: Tap, cells: Shape) -> np.ndarray:
+    return np.array(tap.starts, np.int32).reshape(-1, 1 + len(cells))
+
+
+def _run_at(block: Array, start: Any, shape: Shape) -> Array:
+    return lax.dynamic_slice(block, list(start), shape, allow_negative_indices=False)
+
+
+def _whole_window(cell: Cell, field: int) -> Tap:
+    shape = cell.window_avals[field].shape
+    starts = tuple((0, *position) for position in np.ndindex(cell.window))
+    return Tap(field, starts, math.prod(shape[cell.ndim :]), shape)
 
 
 def _move(eqn: core.JaxprEqn, moved: dict[Any, Any]) -> list[tuple[int, np.ndarray]] | None:
     known = eqn.invars and all(isinstance(v, core.Var) and v in moved for v in eqn.invars)
     if not known or eqn.primitive.name not in _MOVES:
+        return None
+    if any(is_symbolic(v.aval.shape) for v in eqn.outvars):  # type: ignore
         return None
     fields, numbers = zip(*(moved[v] for v in eqn.invars), strict=True)
     out = _MOVES[eqn.primitive.name](*numbers, **eqn.params)

@@ -1,38 +1,41 @@
-"""The XLA backend: a loop over slabs, and in each a loop over tiles, which are runs of its lanes.
+"""The XLA backend, which takes any cell on any device.
 
-Only the slab at hand is ever padded. Going back, each tile is computed again and differentiated
-against its taps. Their cotangents are added into the slab's gradient where the taps were read, and
-that into the field's, one after another, so the order of every sum is fixed.
+It is the plain program of shifted slices, run on one *block* of the grid at a time so that its
+temporary arrays stay small. A loop cuts the first axis into slabs; if a slab is still too large, a
+loop inside it cuts the next axis. Only the slab at hand is ever padded. Going back, each block is
+computed again and its gradient is added where it was read, so the order of every sum is fixed.
 
-A lane is a ghost if it is no cell, or if an earlier slab or tile has counted its cell. Ghosts are
-computed with the rest, and then left out by selects: a zero cotangent would not do, since a window
-that straddles two rows may have an infinite derivative.
+Blocks never overlap and hold only cells of the grid, so nothing has to be masked.
 """
 
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.extend import core
+from jax.typing import ArrayLike
 
-from functad.core import cast, equations, fill, only, wide, widen
-from functad.kernels import _lanes
-from functad.kernels._cell import Cell
-from functad.kernels._runs import Runs, add_at, put, take, zero_after
-from functad.kernels._slabs import Slabs
-from functad.kernels._taps import Plan, Tap, split
+from functad.core import ELEMENTWISE, cast, equations, fill, only, wide, widen
+from functad.kernels import _taps
+from functad.kernels._borders import Border, put, take
+from functad.kernels._cell import Cell, is_symbolic
+from functad.kernels._vectorize import vectorized
 
-# What one tile's values may take: on a CPU they should stay in the cache, and on an accelerator
+# What one block's values may take: on a CPU they should stay in the cache, and on an accelerator
 # each operation must be large enough to hide its launch.
-CPU_TILE_BYTES = 6 << 20
-GPU_TILE_BYTES = 512 << 20
-_UNROLL = 32  # A tap of more runs than this is added back by a loop, to bound the compile time.
+CPU_BLOCK_BYTES = 6 << 20
+GPU_BLOCK_BYTES = 512 << 20
+_RADII = 4  # A slab is at least this many radii thick, or it would be mostly halo.
+
+State = TypeVar("State")
+Shape = tuple[int, ...]
+Gradients = list[Any]  # An array for each input, or None where no gradient is wanted.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,187 +45,198 @@ class Xla:
     cpu: bool
     padded: tuple[int, ...] = ()
 
-    def forward(self, cell: Cell, shared: Sequence[Any], fields: Sequence[Any]) -> list[Any]:
-        plan, (slabs, tiles) = split(cell, (True,) * len(cell.out_avals)), self._cut(cell, fields)
-        uniform, avals, size = [*plan.constants, *shared], cell.out_avals, tiles.length
-        zeros = lambda lanes: [jnp.zeros((aval.size, lanes), aval.dtype) for aval in avals]
-        numbers, readers = slabs.numbers(), [*map(slabs.reader, fields)]
+    def forward(self, cell: Cell, shared: Sequence[Array], fields: Sequence[Array]) -> list[Array]:
+        plan = _taps.split(cell, (True,) * len(cell.out_avals))
+        grid, block, borders = self._layout(cell, fields)
 
-        def slab(state: Any, start: Any, _: Any) -> Any:
-            outs, lanes, arrays = state
-            arrays = [read(x, start) for read, x in zip(readers, arrays, strict=True)]
-            blocks = _Blocks(slabs, plan.taps, arrays)
+        def values(axis: int, fields: list[Array], cells: Shape) -> list[Array]:
+            """The results for `cells`, from fields that are padded on the axes before `axis`."""
+            if axis == cell.ndim:
+                taps = _taps.read(plan.taps, fields, cells)
+                outs = vectorized(plan.body, [*plan.constants, *shared], taps, cells)
+                pairs = zip(outs, cell.out_avals, strict=True)
+                return [_taps.cells_first(cast(y, aval.dtype), cell.ndim) for y, aval in pairs]
+            if block[axis] == grid[axis]:
+                padded = [b.pad(x) for b, x in zip(borders[axis], fields, strict=True)]
+                return values(axis + 1, padded, cells)
 
-            def compute(at: Any) -> list[Any]:
-                taps = blocks.read(at, size)
-                if _lanes.needs_real_windows(plan):
-                    taps = blocks.replace_ghosts(taps, take(numbers, at, size) >= 0)
-                pairs = zip(_lanes.run(plan.body, uniform, taps, size), avals, strict=True)
-                return [cast(y, aval.dtype).reshape(aval.size, size) for y, aval in pairs]
+            def write_slab(outs: list[Array], start: ArrayLike, length: int) -> list[Array]:
+                slabs = _read(borders[axis], fields, start, length)
+                slab = (*cells[:axis], length, *cells[axis + 1 :])
+                parts = self._unfused(functools.partial(values, axis + 1, cells=slab), slabs, start)
+                return [put(x, y, start, axis) for x, y in zip(outs, parts, strict=True)]
 
-            def tile(lanes: list[Any], at: Any, _: Any) -> list[Any]:
-                # Without the branch, which is always taken, XLA fuses the computation into the
-                # write that follows it, and runs that on one core.
-                apart = lambda at: lax.cond(at >= 0, compute, lambda _: zeros(size), at)
-                ys = (apart if self.cpu else compute)(at)
-                return [put(x, y, at) for x, y in zip(lanes, ys, strict=True)]
+            zero = _zero_after(fields[0])
+            outs = [jnp.full(cells + aval.shape, zero, aval.dtype) for aval in cell.out_avals]
+            return self._sweep(write_slab, outs, grid[axis], block[axis])
 
-            lanes = tiles.sweep(tile, lanes)
-            outs = [slabs.write(*pair, start) for pair in zip(outs, lanes, strict=True)]
-            return outs, lanes, arrays
-
-        zero = zero_after(fields[0])
-        outs = [jnp.full(slabs.grid + aval.shape, zero, aval.dtype) for aval in avals]
-        return slabs.planes.sweep(slab, (outs, zeros(len(numbers)), [*map(slabs.blank, fields)]))[0]
+        return values(0, _lines(cell, fields), grid)
 
     def backward(
         self,
         cell: Cell,
-        shared: Sequence[Any],
-        fields: Sequence[Any],
-        cotangents: Sequence[Any],
+        shared: Sequence[Array],
+        fields: Sequence[Array],
+        cotangents: Sequence[Array | None],
         wanted: Sequence[bool],
-    ) -> list[Any]:
-        plan = split(cell, tuple(ct is not None for ct in cotangents))
-        slabs, tiles = self._cut(cell, fields)
-        n, size, numbers = cell.num_shared, tiles.length, slabs.numbers()
-        given, readers = [ct for ct in cotangents if ct is not None], [*map(slabs.reader, fields)]
-        zeros = lambda zero, x: jnp.full(x.shape, zero, wide(x.dtype))
+    ) -> Gradients:
+        plan = _taps.split(cell, tuple(ct is not None for ct in cotangents))
+        grid, block, borders = self._layout(cell, fields)
+        count = cell.num_shared
 
-        def slab(state: Any, start: Any, done: Any) -> Any:
-            totals, filled, arrays = state
-            arrays = [read(x, start) for read, x in zip(readers, arrays, strict=True)]
-            blocks = _Blocks(slabs, plan.taps, arrays)
-            filled = [slabs.fill(*pair, start) for pair in zip(filled, given, strict=True)]
-            first = (done - start) * math.prod(slabs.block[1:])
+        def gradients(axis: int, fields: list[Array], cts: list[Array]) -> Gradients:
+            """Those of the shared leaves and of `fields`, as they are padded so far."""
+            if axis == cell.ndim:
+                return self._pull_back(cell, plan, shared, fields, cts, wanted)
+            if block[axis] == grid[axis]:
+                padded = [b.pad(x) for b, x in zip(borders[axis], fields, strict=True)]
+                found = gradients(axis + 1, padded, cts)
+                pairs = zip(borders[axis], found[count:], strict=True)
+                return found[:count] + [None if g is None else b.fold(g) for b, g in pairs]
 
-            def tile(sums: list[Any], at: Any, done: Any) -> list[Any]:
-                real = take(numbers, at, size) >= jnp.maximum(first, done)
-                cts = [widen(take(slabs.flat(x), at, size)) for x in filled]
-                grads = self._pull_back(plan, shared, blocks, at, real, cts, wanted)
-                taps = [*zip(plan.taps, grads[n:], strict=True)]
-                return jax.tree.map(jnp.add, sums[:n], grads[:n]) + [
-                    self._add(slabs, x, [p for p in taps if p[0].field == i], at) if want else None
-                    for i, (x, want) in enumerate(zip(sums[n:], wanted[n:], strict=True))
+            def add_slab(totals: Gradients, start: ArrayLike, length: int) -> Gradients:
+                slabs = _read(borders[axis], fields, start, length)
+                found = gradients(axis + 1, slabs, [take(ct, start, length, axis) for ct in cts])
+                parts = zip(borders[axis], totals[count:], found[count:], strict=True)
+                return jax.tree.map(jnp.add, totals[:count], found[:count]) + [
+                    None if g is None else b.add(total, g, start) for b, total, g in parts
                 ]
 
-            flats = only([*map(slabs.flat, arrays)], wanted[n:])
-            parts = jax.tree.map(functools.partial(zeros, 0), flats)
-            sums = tiles.sweep(tile, [*totals[:n], *parts])
-            add = lambda total, part: slabs.add(total, part, start)
-            return [*sums[:n], *jax.tree.map(add, totals[n:], sums[n:])], filled, arrays
+            zero = _zero_after(cts[0])
+            inputs = only([*shared, *fields], wanted)
+            zeros = jax.tree.map(lambda x: jnp.full(x.shape, zero, wide(x.dtype)), inputs)
+            return self._sweep(add_slab, zeros, grid[axis], block[axis])
 
-        inputs = only([*shared, *fields], wanted)
-        totals = jax.tree.map(functools.partial(zeros, zero_after(given[0])), inputs)
-        blanks = [*map(slabs.blank, given)], [*map(slabs.blank, fields)]
-        totals, *_ = slabs.planes.sweep(slab, (totals, *blanks))
-        return jax.tree.map(lambda total, x: total.astype(x.dtype), totals, inputs)
+        found = gradients(0, _lines(cell, fields), [ct for ct in cotangents if ct is not None])
+        pairs = zip(found, [*shared, *fields], strict=True)
+        return [None if g is None else g.astype(x.dtype) for g, x in pairs]
 
-    def tile_cells(self, cell: Cell) -> int:
-        """The most cells that a tile may hold."""
-        plan = split(cell, (True,) * len(cell.out_avals))
+    def block_cells(self, cell: Cell) -> int:
+        """The most cells that a block should hold."""
+        size = _bytes_a_cell(_taps.split(cell, (True,) * len(cell.out_avals)))
+        return max(1, (CPU_BLOCK_BYTES if self.cpu else GPU_BLOCK_BYTES) // size)
+
+    def _layout(self, cell: Cell, fields: Sequence[Array]) -> "_Layout":
+        halos = [2 * r * (axis in self.padded) for axis, r in enumerate(cell.radius)]
+        grid = tuple(size - halo for size, halo in zip(fields[0].shape, halos, strict=False))
+        borders = [
+            [
+                _Unchanged(axis, 0, None)
+                if field.along not in (None, axis)
+                else Border(axis, r, None if axis in self.padded else field.sides[axis])
+                for field in cell.fields
+            ]
+            for axis, r in enumerate(cell.radius)
+        ]
+        if cell.is_symbolic or is_symbolic(grid):  # Nothing says how large the arrays will be.
+            return _Layout(grid, grid, borders)
+        if max(grid) + 2 * max(cell.radius) >= 2**31:
+            raise ValueError(
+                f"An axis of the grid {grid} has more cells than 32 bits can number. Run the "
+                "stencil through fd.tiled."
+            )
+        return _Layout(grid, _block_shape(grid, cell.radius, self.block_cells(cell)), borders)
+
+    def _sweep(
+        self, step: Callable[[State, ArrayLike, int], State], state: State, size: int, length: int
+    ) -> State:
+        """Apply `step(state, start, length)` to each slab. The last one may be thinner."""
+        count, rest = divmod(size, length)
+
+        def visit(state: State, start: Array) -> tuple[State, None]:
+            # For a CPU, newer XLA compiles a loop that holds no sort, scatter or library call into
+            # one function, which runs on one core.
+            return step(state, _least(start, size) if self.cpu else start, length), None
+
+        state, _ = lax.scan(visit, state, lax.iota("int32", count) * length)
+        return step(state, np.int32(size - rest), rest) if rest else state
+
+    def _unfused(
+        self, fun: Callable[[list[Array]], list[Array]], slabs: list[Array], start: ArrayLike
+    ) -> list[Array]:
+        """`fun(slabs)`. XLA would fuse it into the write that follows, which uses one CPU core."""
         if not self.cpu:
-            return max(1, GPU_TILE_BYTES // _bytes_a_cell(plan))
-        # JAX 0.10 sums the entries of a cell's vector up to ten times slower on more lanes.
-        vectors = any(v.aval.size > 1 for eqn, _ in plan.varying() for v in eqn.invars)  # type: ignore
-        return max(1, min(CPU_TILE_BYTES // _bytes_a_cell(plan), 1 << (14 if vectors else 16)))
+            return fun(slabs)
+        fun = jax.jit(fun)  # So that it is traced once.
 
-    def _cut(self, cell: Cell, fields: Sequence[Any]) -> tuple[Slabs, Runs]:
-        """The slabs of the grid, and the tiles of a slab."""
-        widths = tuple(0 if axis in self.padded else r for axis, r in enumerate(cell.radius))
-        axes = zip(fields[0].shape, cell.radius, widths, strict=False)
-        grid, most = tuple(size - 2 * (r - width) for size, r, width in axes), self.tile_cells(cell)
-        slabs = Slabs.cut(grid, cell.radius, widths, cell.only_rule, 2 * most, self.cpu)
-        if not self.cpu or min(most, slabs.lanes) < 4 * _lanes.ROW:
-            return slabs, Runs.cover(slabs.lanes, most, self.cpu)
-        # With one tile there is no loop, and XLA pads the block again for each tap that reads it.
-        return slabs, Runs.cover(slabs.lanes, min(most, slabs.lanes - 1), self.cpu, _lanes.ROW)
+        def zeros(slabs: list[Array]) -> list[Array]:
+            return [jnp.zeros(y.shape, y.dtype) for y in jax.eval_shape(fun, slabs)]
+
+        return lax.cond(jnp.asarray(start) >= 0, fun, zeros, slabs)  # Always the first branch.
 
     def _pull_back(
         self,
-        plan: Plan,
-        shared: Sequence[Any],
-        blocks: "_Blocks",
-        at: Any,
-        real: Any,
-        cotangents: list[Any],
+        cell: Cell,
+        plan: _taps.Plan,
+        shared: Sequence[Array],
+        fields: list[Array],
+        cotangents: list[Array],
         wanted: Sequence[bool],
-    ) -> list[Any]:
-        """One tile's gradients for the shared leaves and the taps, from its `real` lanes."""
-        n, taps = len(shared), blocks.read(at, len(real))
-        if _lanes.needs_real_windows(plan) or (any(wanted[:n]) and _lanes.sums_lanes(plan)):
-            taps = blocks.replace_ghosts(taps, real)
-            cotangents = [jnp.where(real, ct, 0) for ct in cotangents]
-        inputs = [*map(widen, shared), *taps]
+    ) -> Gradients:
+        """One block's gradients for the shared leaves and for its padded fields."""
+        count, cells = cell.num_shared, cotangents[0].shape[: cell.ndim]
+        inputs = [*map(widen, shared), *_taps.read(plan.taps, fields, cells)]
 
-        def body(chosen: list[Any]) -> list[Any]:
+        def results(chosen: Gradients) -> list[Array]:
             xs = fill(chosen, inputs)
-            uniform = [*plan.constants, *xs[:n]]
-            ys = _lanes.run(plan.body, uniform, xs[n:], len(real), real, self.cpu)
-            return [y.reshape(ct.shape) for y, ct in zip(ys, cotangents, strict=True)]
+            outs = vectorized(plan.body, [*plan.constants, *xs[:count]], xs[count:], cells)
+            return [_taps.cells_first(y, cell.ndim) for y in outs]
 
-        active = [*wanted[:n], *(wanted[n + tap.field] for tap in plan.taps)]
-        _, pullback = jax.vjp(body, only(inputs, active))
-        return pullback(cotangents)[0]
-
-    def _add(self, slabs: Slabs, total: Any, parts: list[Any], at: Any) -> Any:
-        """Add the cotangents of one field's taps where the taps were read."""
-        runs: dict[tuple[int, int, int], Any] = {}
-        for tap, ct in parts:
-            ct, starts = ct.reshape(len(tap.starts), tap.width, ct.shape[-1]), _starts(slabs, tap)
-            if len(starts) > _UNROLL:
-                add = lambda total, x: (_add_run(total, x[1], x[0][0], at + x[0][1]), None)
-                total, _ = lax.scan(add, total, (starts, ct))
-                continue
-            for i, (channel, offset) in enumerate(starts):
-                key = channel, offset, tap.width
-                runs[key] = runs[key] + ct[i] if key in runs else ct[i]
-        if self.cpu or not runs:  # A CPU's pad branches at each element.
-            for (channel, offset, _), ct in runs.items():
-                total = _add_run(total, ct, channel, at + offset)
-            return total
-        # A GPU fuses all this into one kernel.
-        reach = total.shape[1] - slabs.lanes
-        padded = [
-            jnp.pad(ct, [(channel, len(total) - width - channel), (offset, reach - offset)])
-            for (channel, offset, width), ct in runs.items()
+        active = [*wanted[:count], *(wanted[count + tap.field] for tap in plan.taps)]
+        _, pullback = jax.vjp(results, only(inputs, active))
+        (found,) = pullback([widen(ct) for ct in cotangents])
+        pairs = list(zip(plan.taps, found[count:], strict=True))
+        return found[:count] + [
+            _taps.add_back([p for p in pairs if p[0].field == i], x, cells, self.cpu)
+            if wanted[count + i]
+            else None
+            for i, x in enumerate(fields)
         ]
-        return add_at(total, functools.reduce(jnp.add, padded), at)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Blocks:
-    """One slab of each field, and the taps that the cell reads from them."""
-
-    slabs: Slabs
-    taps: list[Tap]
-    arrays: list[Any]
-
-    def read(self, at: Any, size: int) -> list[Any]:
-        """Each tap, for `size` lanes from `at`."""
-
-        def read(tap: Tap) -> Any:
-            block, starts = self.slabs.flat(self.arrays[tap.field]), _starts(self.slabs, tap)
-            run = lambda start: _take_run(block, start[0], at + start[1], (tap.width, size))
-            # One gather; a stack of slices would be written twice.
-            x = run(starts[0]) if len(starts) == 1 else jax.vmap(run)(starts)
-            return widen(x.reshape(*tap.shape, size))
-
-        return [*map(read, self.taps)]
-
-    def replace_ghosts(self, taps: list[Any], real: Any) -> list[Any]:
-        """Show each ghost the window of the slab's last cell."""
-        spares = self.read(np.int32(self.slabs.lanes - 1), 1)
-        return [jnp.where(real, *pair) for pair in zip(taps, spares, strict=True)]
+class _Layout(NamedTuple):
+    grid: Shape
+    block: Shape
+    borders: list[list[Border]]  # By axis, then by field.
 
 
-def _bytes_a_cell(plan: Plan) -> int:
-    """A guess at what a tile keeps alive, from the values that differ between cells."""
-    size = lambda vs: sum(v.aval.size * max(4, v.aval.dtype.itemsize) for v in vs)
-    total = size(plan.body.invars[len(plan.body.invars) - len(plan.taps) :])
-    for eqn, _ in plan.varying():
+class _Unchanged(Border):
+    """An axis along which a field does not vary, so that one plane of it serves every slab."""
+
+    def read(self, x: Array, start: ArrayLike, length: int) -> Array:
+        return x
+
+
+def _read(borders: list[Border], fields: list[Array], start: ArrayLike, length: int) -> list[Array]:
+    return [border.read(x, start, length) for border, x in zip(borders, fields, strict=True)]
+
+
+def _lines(cell: Cell, fields: Sequence[Array]) -> list[Array]:
+    return [field.line(x) for field, x in zip(cell.fields, fields, strict=True)]
+
+
+def _block_shape(grid: Shape, radius: Shape, most: int) -> Shape:
+    """A block of about `most` cells, cut across the first axes so that its rows stay long."""
+    block = list(grid)
+    for axis, (size, r) in enumerate(zip(grid, radius, strict=True)):
+        fitting = most * size // math.prod(block)
+        length = min(size, max(1, fitting, _RADII * r * (axis < len(grid) - 1)))
+        # A last slab that is thinner than the others is compiled apart, so prefer a divisor.
+        lengths = range(length, max(length // 2, length - 1024), -1)
+        block[axis] = next((n for n in lengths if size % n == 0), length)
+    return tuple(block)
+
+
+def _bytes_a_cell(plan: _taps.Plan) -> int:
+    """A guess at what a block keeps alive, from the values that differ between cells."""
+
+    def size(atoms: Sequence[Any]) -> int:
+        return sum(v.aval.size * max(4, v.aval.dtype.itemsize) for v in atoms)
+
+    total = size(plan.tap_vars)
+    for eqn in plan.varying():
         # Many elementwise results are fused away; a loop keeps each step's going back.
-        total += size(eqn.outvars) // (2 if eqn.primitive.name in _lanes.ELEMENTWISE else 1)
+        total += size(eqn.outvars) // (2 if eqn.primitive.name in ELEMENTWISE else 1)
         for inner in core.jaxprs_in_params(eqn.params):
             steps = eqn.params.get("length", 1)
             # Shared operands may be repeated for each cell too.
@@ -230,15 +244,15 @@ def _bytes_a_cell(plan: Plan) -> int:
     return max(4, total)
 
 
-def _starts(slabs: Slabs, tap: Tap) -> np.ndarray:
-    """The channel and the offset at which each run of a tap starts."""
-    return np.array([(c, slabs.offset(at)) for c, *at in tap.starts], np.int32).reshape(-1, 2)
+def _least(a: ArrayLike, b: ArrayLike) -> Array:
+    """The minimum, by a sort, which XLA neither simplifies nor fuses."""
+    return lax.sort(jnp.array([a, b], "int32"))[0]
 
 
-def _take_run(x: Any, channel: Any, at: Any, shape: tuple[int, int]) -> Any:
-    return lax.dynamic_slice(x, (channel, at), shape, allow_negative_indices=False)
+def _zero_after(x: Array) -> Array:
+    """A zero that XLA cannot make before `x`.
 
-
-def _add_run(total: Any, x: Any, channel: Any, at: Any) -> Any:
-    x = _take_run(total, channel, at, x.shape) + x
-    return lax.dynamic_update_slice(total, x, (channel, at), allow_negative_indices=False)
+    An array of plain zeros is made when the program starts, and takes up memory from then on. On a
+    CPU, XLA drops an `optimization_barrier` too early to prevent that.
+    """
+    return _least(0, (x.ravel()[:1] == 0).sum(dtype="int32"))

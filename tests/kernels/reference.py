@@ -9,25 +9,64 @@ import numpy as np
 
 import functad as fd
 
-BOUNDARIES = ["zero", "edge", "reflect", "wrap"]
+BACKENDS = ["xla", "pallas"]
+BOUNDARIES = ["zero", "edge", "reflect", "wrap", "symmetric", 1.5]
 
 
-def plain(cell, radius, boundary="zero"):
-    """Builds every window and maps the cell over them."""
+def sides_of(boundary, ndim):
+    """For each axis, the rules at its two ends."""
+    entries = boundary if isinstance(boundary, tuple) else (boundary,) * ndim
+    pairs = [entry if isinstance(entry, tuple) else (entry, entry) for entry in entries]
+    return tuple(tuple(0 if rule == "zero" else rule for rule in pair) for pair in pairs)
+
+
+def padded(x, radius, boundary):
+    """`numpy.pad`, one axis after another. It pads the entries' numbers, so JAX can follow."""
+    grid, channels = x.shape[: len(radius)], x.shape[len(radius) :]
+    numbers = np.arange(np.prod(grid)).reshape(grid)
+    rows = [jnp.reshape(x, (numbers.size, *channels))]
+    for axis, (r, pair) in enumerate(zip(radius, sides_of(boundary, len(grid)), strict=True)):
+        widths, ends = [(r, r) if a == axis else (0, 0) for a in range(len(grid))], []
+        for rule in pair:
+            if isinstance(rule, str):
+                ends.append(np.pad(numbers, widths, rule))
+            else:
+                ends.append(np.pad(numbers, widths, constant_values=sum(map(len, rows))))
+                rows.append(jnp.full((1, *channels), rule, rows[0].dtype))
+        numbers = np.where(np.indices(ends[0].shape)[axis] < r, *ends)
+    return jnp.concatenate(rows), numbers
+
+
+def plain(cell, radius, boundary="zero", *, with_index=False):
+    """Builds every window and maps the cell over them. It may take its position last."""
     ndim, window = len(radius), tuple(2 * r + 1 for r in radius)
 
-    def windows(x):
-        grid, channels = x.shape[:ndim], x.shape[ndim:]
-        widths = [(r, r) for r in radius] + [(0, 0)] * len(channels)
-        x = jnp.pad(x, widths, "constant" if boundary == "zero" else boundary)
-        index = np.indices(grid).reshape(ndim, -1, 1) + np.indices(window).reshape(ndim, 1, -1)
-        return x[tuple(index)].reshape(-1, *window, *channels)
+    def windows(boundary, x):
+        rows, numbers = padded(x, radius, boundary)
+        return rows[np.lib.stride_tricks.sliding_window_view(numbers, window).reshape(-1, *window)]
 
     def run(shared, *fields):
-        out = jax.vmap(functools.partial(cell, shared))(*map(windows, fields))
-        return jax.tree.map(lambda y: y.reshape(fields[0].shape[:ndim] + y.shape[1:]), out)
+        grid = fd.tree.leaves(fields)[0].shape[:ndim]
+        rules = boundary if isinstance(boundary, list) else [boundary] * len(fields)
+        args = [
+            jax.tree.map(functools.partial(windows, rule), field)
+            for rule, field in zip(rules, fields, strict=True)
+        ]
+        index = [tuple(np.indices(grid, np.int32).reshape(ndim, -1))] * with_index
+        out = jax.vmap(functools.partial(cell, shared))(*args, *index)
+        return jax.tree.map(lambda y: y.reshape(grid + y.shape[1:]), out)
 
     return run
+
+
+def indexed(cell, radius, boundary="zero", backend="auto"):
+    """The stencil of a cell that takes its position last, and its plain form."""
+
+    def asking(shared, *windows):
+        return cell(shared, *windows, fd.cell_index())
+
+    ours = fd.stencil(asking, radius=radius, boundary=boundary, backend=backend)
+    return ours, plain(cell, radius, boundary, with_index=True)
 
 
 def normal(*shape, seed=0, dtype=np.float32):

@@ -7,7 +7,14 @@ import pytest
 
 import functad as fd
 from functad.kernels import _xla
-from tests.kernels.reference import BOUNDARIES, assert_close, check, normal, value_and_gradients
+from tests.kernels.reference import (
+    BACKENDS,
+    BOUNDARIES,
+    assert_close,
+    check,
+    normal,
+    value_and_gradients,
+)
 
 UNARY = [jnp.tanh, jnp.sin, jax.nn.relu, jax.nn.softplus, jax.nn.silu, lambda x: jnp.exp(-x * x)]
 BINARY = [jnp.add, jnp.multiply, jnp.maximum, lambda a, b: jnp.where(a > 0.1, a - b, 2 * b)]
@@ -21,15 +28,26 @@ REDUCTIONS = [
 ]
 
 
+def random_boundary(rng, ndim):
+    """One rule for all sides, or one for each."""
+    if rng.random() < 0.3:
+        return BOUNDARIES[rng.integers(len(BOUNDARIES))]
+    rules = ["edge", "reflect", "symmetric", "zero", 1.5, -0.25]
+    pairs = [tuple(rules[i] for i in rng.integers(len(rules), size=2)) for _ in range(ndim)]
+    return tuple("wrap" if rng.random() < 0.3 else pair for pair in pairs)
+
+
 def random_case(seed, *, depth, widest, extra_planes=0):
     """A cell that is a random expression, its arguments, its radius and its boundary."""
     rng = np.random.default_rng(seed)
     pick = lambda options: options[rng.integers(len(options))]
-    ndim, boundary = 1 + seed % 3, BOUNDARIES[seed % 4]
+    ndim = 1 + seed % 3
     radius = tuple(int(r) for r in rng.integers(0, widest + 1, ndim))
-    grid = [int(rng.integers(1 + r * (boundary == "reflect"), 8)) for r in radius]
+    count = int(rng.integers(1, 3))
+    boundary = [random_boundary(rng, ndim) for _ in range(count)]
+    grid = [int(rng.integers(1 + r * ("reflect" in str(boundary)), 8)) for r in radius]
     grid[0] += extra_planes
-    channels = [pick([(), (), (2,), (2, 2)]) for _ in range(rng.integers(1, 3))]
+    channels = [pick([(), (), (2,), (2, 2)]) for _ in range(count)]
 
     def expression(depth):
         if depth:
@@ -53,18 +71,21 @@ def random_case(seed, *, depth, widest, extra_planes=0):
     return cell, (normal(3, seed=seed), *fields), radius, boundary
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_random_cells_as_xla_tiles(seed, monkeypatch):
-    monkeypatch.setattr(_xla, "CPU_TILE_BYTES", 600 << seed % 5)  # Many tiles, or a few.
-    planes = 11 * (seed // 2 % 3)  # One slab, or several.
+@pytest.mark.parametrize(
+    ("backend", "seed"),
+    [(backend, seed) for backend in BACKENDS for seed in range(12) if backend != "pallas"],
+)
+def test_random_cells(backend, seed, monkeypatch):
+    monkeypatch.setattr(_xla, "CPU_BLOCK_BYTES", 2000 << seed % 5)  # Many blocks, or a few.
+    planes = 11 * (seed // 2 % 3)
     cell, args, radius, boundary = random_case(
         seed, depth=1 + seed % 2, widest=2, extra_planes=planes
     )
-    check(cell, *args, radius=radius, boundary=boundary, backend="xla")
+    check(cell, *args, radius=radius, boundary=boundary, backend=backend)
 
 
 @pytest.mark.parametrize("seed", range(100, 104))
-def test_random_cells_as_pallas_kernels(seed):
+def test_random_cells_that_are_small_enough_for_the_pallas_interpreter(seed):
     cell, args, radius, boundary = random_case(seed, depth=1, widest=1)
     check(cell, *args, radius=radius, boundary=boundary, backend="pallas")
 
@@ -76,6 +97,7 @@ def test_random_cells_as_pallas_kernels(seed):
         ("edge", "nearest", (2, 0, 4), "xla"),
         ("reflect", "mirror", (3, 1, 2), "xla"),
         ("wrap", "wrap", (1, 1, 4), "xla"),
+        ("symmetric", "reflect", (1, 1, 4), "xla"),
         ("reflect", "mirror", (1, 0, 1), "pallas"),
     ],
 )

@@ -11,9 +11,16 @@ import pytest
 import functad as fd
 from functad.core import equations, evaluate
 from functad.kernels._primitive import stencil_p, stencil_vjp_p
-from tests.kernels.reference import assert_close, check, normal, plain, value_and_gradients
+from tests.kernels.reference import (
+    BACKENDS,
+    assert_close,
+    check,
+    normal,
+    plain,
+    value_and_gradients,
+)
 
-both_backends = pytest.mark.parametrize("backend", ["xla", "pallas"])
+both_backends = pytest.mark.parametrize("backend", BACKENDS)
 
 
 def smooth(p, w):
@@ -229,7 +236,7 @@ def test_bad_calls():
     x = np.ones((3, 3))
     for args, error, message in [
         ((x,), TypeError, r"no field.*f\(None, x\)"),
-        ((None, x, [1.0]), TypeError, "labels is a list.*first argument"),
+        ((None, x, [1.0]), TypeError, r"labels\[0\] is .*first argument"),
         ((None, x, x[:2]), ValueError, r"labels is on the grid \(2, 3\), but image is on \(3, 3\)"),
         ((None, x[0], x), ValueError, "image is float64.3.*too few axes"),
         ((None, x[:, :2], x[:, :2]), ValueError, "too wide.*axis 1.*at most 1"),

@@ -47,7 +47,7 @@ CELLS = {
 
 @pytest.mark.parametrize("name", CELLS)
 def test_what_a_cell_may_use(name):
-    check(CELLS[name], normal(2, 2), normal(4, 5, 2), radius=(1, 1), boundary="wrap")
+    check(CELLS[name], normal(2, 2), normal(4, 5, 2), radius=(1, 1), boundary="wrap", backend="xla")
 
 
 @pytest.mark.parametrize("backend", ["xla", "pallas"])
@@ -59,7 +59,7 @@ def test_float64(x64, backend):
 
 @pytest.mark.parametrize(("backend", "size"), [("xla", 20_000), ("pallas", 1000)])
 def test_bfloat16_is_summed_in_float32(backend, size, monkeypatch):
-    monkeypatch.setattr(_xla, "CPU_TILE_BYTES", 1000)
+    monkeypatch.setattr(_xla, "CPU_BLOCK_BYTES", 1000)
     looped = lambda p, x: jax.lax.fori_loop(0, 1, lambda _, s: s * p, x)
     cell = lambda p, w: p[0] * w[1] + p[1:3] @ w[:2] + looped(p[3], w[2])
     f = fd.stencil(cell, radius=(1,), boundary="wrap", backend=backend)
@@ -78,7 +78,7 @@ def test_a_bfloat16_table_is_summed_in_float32():
 
 
 def test_a_batch_that_needs_several_chunks(monkeypatch):
-    monkeypatch.setattr(_xla.Xla, "tile_cells", lambda *_: 10)
+    monkeypatch.setattr(_xla.Xla, "block_cells", lambda *_: 10)
     cell = lambda p, w: jnp.sin(p * w[0]) * w[2]
     ours, reference = (jax.vmap(m(cell, radius=(1,)), (None, 0)) for m in (fd.stencil, plain))
     assert_close(*(value_and_gradients(f)(0.7, normal(5, 4)) for f in (ours, reference)))
@@ -88,7 +88,7 @@ def test_a_batch_that_needs_several_chunks(monkeypatch):
 def test_no_window_is_built_and_every_run_gives_the_same_bits(name):
     model = MODELS[name]
     params, x = jax.device_put((model.params, normal(96, 96, 96)), jax.devices("cpu")[0])
-    step = jax_step(model.stencil()).lower(params, x).compile()
+    step = jax_step(model.stencil("xla")).lower(params, x).compile()
     assert step.memory_analysis().temp_size_in_bytes < 3 * x.nbytes
     first = step(params, x)
     for _ in range(2):
@@ -97,7 +97,7 @@ def test_no_window_is_built_and_every_run_gives_the_same_bits(name):
 
 def test_a_loop_of_stencils_keeps_no_indices_or_masks():
     model = MODELS["diffusion"]
-    step = model.stencil()
+    step = model.stencil("xla")
     looped = lambda p, x: jax.lax.scan(lambda x, _: (step(p, x), None), x, length=2)[0]
     params, x = jax.device_put((model.params, np.zeros((128,) * 3, "f")), jax.devices("cpu")[0])
     memory = jax_step(looped).lower(params, x).compile().memory_analysis()

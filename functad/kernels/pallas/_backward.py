@@ -19,10 +19,11 @@ import numpy as np
 
 from functad.codegen import Node, needed, too_large, widened
 from functad.kernels import _scalarize
+from functad.kernels._boundary import Field, Rule, repeated, sources
 from functad.kernels._cell import Cell
 from functad.kernels.pallas import _plan
 from functad.kernels.pallas._body import Kernel, Target, check_size, run
-from functad.kernels.pallas._forward import named
+from functad.kernels.pallas._forward import inputs_by_name, named
 from functad.kernels.pallas._sites import Cut, Halo, Offset, Sites, Slab, shifted
 
 _MAX_SUMS = 1_024
@@ -79,7 +80,7 @@ def _backward(
     if size > _MAX_OPERATIONS:
         raise too_large(f"{size:,} operations going back, and the limit is {_MAX_OPERATIONS:,}")
 
-    arrays = named("shared", shared) | named("field", fields) | named("cotangent", cotangents)
+    arrays = inputs_by_name(cell, shared, fields) | named("cotangent", cotangents)
     order, totals = [], []
     places: Cut = {}
     for some_sums, stored in groups:
@@ -90,11 +91,17 @@ def _backward(
             arrays[name] = x
             places |= {node: (name, i, len(pack)) for i, node in enumerate(pack)}
         order, totals = order + some_sums, [*totals, total]
-    if sent:
-        own = sums if together else []
-        outs, total = _field_gradients(cell, grid, sent, places, own, arrays, target)
-        order, totals = order + own, [*totals, total]
-        for i, x in zip(sent, outs, strict=True):
+    # Fields with one boundary have the same neighbours, and share a kernel.
+    by_boundary: dict[Field, Sent] = collections.defaultdict(dict)
+    for i in sent:
+        by_boundary[cell.fields[i - cell.num_shared].tangent()][i] = sent[i]
+    own = sums if together else []
+    for field, some in by_boundary.items():
+        outs, total = _field_gradients(cell, field, grid, some, places, own, arrays, target)
+        order += own
+        totals.append(total)
+        own = []
+        for i, x in zip(some, outs, strict=True):
             grads[i] = x
 
     if sums:
@@ -134,6 +141,7 @@ def _own_cell(
 
 def _field_gradients(
     cell: Cell,
+    field: Field,
     grid: Offset,
     sent: Sent,
     cut: Cut,
@@ -141,51 +149,70 @@ def _field_gradients(
     arrays: dict[Any, Any],
     target: Target,
 ) -> tuple[list[Any], Any]:
-    # "edge" and "reflect" fold what is sent outside the grid back in. For a sparse window the
+    """The gradients of the fields in `sent`, whose boundary is `field`, and the `sums`."""
+    # What is sent to a position that repeats a cell belongs to that cell. For a sparse window the
     # threads take those few terms along. For a dense one they would be most of the work, so a small
-    # kernel gathers at the places outside, and the threads at the borders add its result.
+    # kernel gathers at the positions outside, and the threads at the borders add its result.
     offsets = {offset for x in sent.values() for to in x for offset in to}
-    senders = sum(len(_senders(cell, grid, offset, True)) for offset in offsets)
-    folds = cell.only_rule in ("edge", "reflect")
-    inline = folds and senders <= 2 * len(offsets)
+    senders = sum(len(_senders(field, grid, offset, True)) for offset in offsets)
+    reach = tuple(r * any(map(_folds, s)) for r, s in zip(cell.radius, field.sides, strict=True))
+    inline = senders <= 2 * len(offsets)
     slabs: list[Slab] = []
-    if folds and not inline:
-        _gather(halo := Halo(cell, grid), sent, cut, [], False, [])
+    if not inline:
+        _gather(halo := Halo(cell, grid, reach), field, sent, cut, [], False, [])
         for i, outside in zip(sent, run(halo.kernel, arrays, target)[0], strict=True):
-            borders = _fold(cell, grid, outside, halo.boxes)
+            borders = _fold(field, reach, grid, outside, halo.boxes)
             slabs = [slab for slab, _ in borders]
             arrays = arrays | {("border", i, k): x for k, (_, x) in enumerate(borders)}
-    fill = lambda sites: _gather(sites, sent, cut, sums, inline, slabs)
+
+    def fill(sites: Sites) -> None:
+        _gather(sites, field, sent, cut, sums, inline, slabs)
+
     return run(_plan.tiled(cell, grid, target, fill, len(sums)), arrays, target)
 
 
-def _senders(cell: Cell, grid: Offset, offset: Offset, fold: bool) -> list[Offset]:
-    """Where, from a place, are the cells whose window may have that place at `offset`."""
+def _folds(rule: Rule) -> bool:
+    """Whether a position outside the grid repeats a cell near that same end."""
+    return rule in ("edge", "reflect", "symmetric")
 
-    def along(n: int, o: int) -> list[int]:
-        found = {-o}
-        for p in range(min(abs(o), n)) if fold else ():  # The cells that reach out, from the end.
-            d = p if cell.only_rule == "edge" else 2 * p - abs(o)
-            found.add(d if o < 0 else -d)
+
+def _senders(field: Field, grid: Offset, offset: Offset, fold: bool) -> list[Offset]:
+    """Where, from a cell, are the cells whose window may have it at `offset`."""
+
+    def along(axis: int) -> list[int]:
+        size, o = grid[axis], offset[axis]
+        found, rule = {-o}, field.sides[axis][o > 0]
+        if fold and _folds(rule):
+            reaching_out = np.arange(min(abs(o), size))
+            cells = reaching_out if o < 0 else size - 1 - reaching_out
+            found.update((cells - repeated(cells + o, size, str(rule))).tolist())
         return sorted(found)
 
-    return list(itertools.product(*map(along, grid, offset)))
+    return list(itertools.product(*map(along, range(len(grid)))))
 
 
 def _gather(
-    sites: Sites, sent: Sent, cut: Cut, sums: list[Node], fold: bool, slabs: list[Slab]
+    sites: Sites,
+    field: Field,
+    sent: Sent,
+    cut: Cut,
+    sums: list[Node],
+    fold: bool,
+    slabs: list[Slab],
 ) -> None:
+    """Make each thread add up what its cells are sent, and write that as their gradients."""
     cell = sites.cell
+    sites.wraps = tuple(low == "wrap" for low, _ in field.sides)
 
     def arrives(site: Offset, sender: Offset, offset: Offset) -> Node:
         holds = sites.true
         for axis, (s, d, o) in enumerate(zip(site, sender, offset, strict=True)):
-            if cell.only_rule != "wrap":
+            if not sites.wraps[axis]:
                 holds &= sites.inside_along(axis, s + d)
             if d != -o:
-                holds &= sites.coordinate(axis, s + d + o, cell.only_rule).eq(
-                    sites.origin[axis] + s
-                )
+                rule = field.sides[axis][o > 0]
+                read = sites.position(axis, s + d + o).resolved((rule, rule))
+                holds &= read.at.eq(sites.origin[axis] + s)
         return holds
 
     # One column of senders along the tile at a time: its loads are used up before the next begins.
@@ -193,7 +220,7 @@ def _gather(
     for i, channels in sent.items():
         for channel, to in enumerate(channels):
             for offset, site in itertools.product(to, sites.tile):
-                for sender in _senders(cell, sites.grid, offset, fold):
+                for sender in _senders(field, sites.grid, offset, fold):
                     term = (i, channel, site), to[offset], sender, offset
                     columns[shifted(site, sender)[1:]].append(term)
     totals: dict[Any, Node] = {}
@@ -224,23 +251,27 @@ def _gather(
 
 
 def _fold(
-    cell: Cell, grid: Offset, outside: Any, boxes: dict[int, Offset]
+    field: Field, radius: Offset, grid: Offset, outside: Any, boxes: dict[int, Offset]
 ) -> list[tuple[Slab, Any]]:
     """What was sent outside the grid, as arrays to add to slabs of it."""
 
     def turn_in(low: Any, high: Any, axis: int) -> list[tuple[Slab, Any]]:
-        n, r = grid[axis], cell.radius[axis]
-        if cell.only_rule == "edge":
-            low, high = (x.sum(axis, keepdims=True) for x in (low, high))
-            return [((axis, 0, 1), low), ((axis, n - 1, 1), high)]
-        return [((axis, 1, r), jnp.flip(low, axis)), ((axis, n - 1 - r, r), jnp.flip(high, axis))]
+        found = []
+        targets = sources(grid[axis], radius[axis], field.sides[axis]).reshape(2, -1)
+        for halo, cells in zip((low, high), targets, strict=True):
+            if cells[0] >= 0:  # A constant has no gradient.
+                planes = jnp.split(halo, len(cells), axis)
+                reached = range(cells.min(), cells.max() + 1)
+                sums = [sum(itertools.compress(planes, cells == i)) for i in reached]
+                found.append(((axis, reached.start, len(reached)), jnp.concatenate(sums, axis)))
+        return found
 
     borders = []
     ends = list(itertools.accumulate(map(math.prod, boxes.values())))
     for (axis, shape), box in zip(boxes.items(), jnp.split(outside, ends[:-1]), strict=True):
         box = box.reshape(*shape, *outside.shape[1:])
         for later in (a for a in boxes if a > axis):
-            r = cell.radius[later]
+            r = radius[later]
             low, box, high = jnp.split(box, [r, r + grid[later]], later)
             for (_, start, size), part in turn_in(low, high, later):
                 margin = (start, grid[later] - start - size)

@@ -32,6 +32,11 @@ def named(kind: str, arrays: Sequence[Any]) -> dict[tuple[str, int], Any]:
     return {(kind, i): x for i, x in enumerate(arrays)}
 
 
+def inputs_by_name(cell: Cell, shared: Sequence[Any], fields: Sequence[Any]) -> dict[Any, Any]:
+    lines = [field.line(x) for field, x in zip(cell.fields, fields, strict=True)]
+    return named("shared", shared) | named("field", lines)
+
+
 # Jitted so that a stencil that is called many times is traced and lowered once.
 @functools.partial(jax.jit, static_argnames=("cell", "target"))
 def forward(
@@ -53,7 +58,7 @@ def forward(
     found = {}
     if outs:
         kernel = _plan.tiled(cell, grid, target, fill)
-        results, _ = run(kernel, named("shared", shared) | named("field", fields), target)
+        results, _ = run(kernel, inputs_by_name(cell, shared, fields), target)
         found = dict(zip(outs, results, strict=True))
     return [
         found[i] if i in found else jnp.zeros((*grid, *aval.shape), aval.dtype)

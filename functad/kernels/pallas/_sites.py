@@ -6,14 +6,16 @@ inside its array before it is read, and what must not count is then selected awa
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from functad.codegen import BOOL, INT, Graph, Node, copy, widened
+from functad.kernels._boundary import Field, Sides, is_constant
 from functad.kernels._cell import Cell
 from functad.kernels.pallas._body import LANES, Kernel
 
@@ -35,6 +37,59 @@ def _unravel(number: Node, shape: Sequence[int]) -> list[Node]:
     return [number, *reversed(digits)]
 
 
+class Position(NamedTuple):
+    """A coordinate on an axis of `size` cells, and the least and the most that it can be."""
+
+    at: Node
+    low: int
+    high: int
+    size: int
+
+    def moved(self, d: int) -> "Position":
+        return Position(self.at + d, self.low + d, self.high + d, self.size)
+
+    def from_start(self) -> Node:
+        """Whether it is not before the grid."""
+        return self.at >= 0 if self.low < 0 else self.at.graph.const(True, BOOL)
+
+    def before_end(self) -> Node:
+        return self.at < self.size if self.high >= self.size else self.at.graph.const(True, BOOL)
+
+    def resolved(self, sides: Sides) -> "Position":
+        """The cell that it repeats. Where a constant lies, that is the nearest cell."""
+        if self.low >= 0 and self.high < self.size:
+            return self
+        before, after = (rule if isinstance(rule, str) else "edge" for rule in sides)
+        at = self._repeated(before if self.low < 0 else after)
+        if before != after and self.low < 0 and self.high >= self.size:
+            at = self.before_end().select(at, self._repeated(after))
+        return Position(at, 0, self.size - 1, self.size)
+
+    def _repeated(self, rule: str) -> Node:
+        at, low, high, size = self
+        if rule == "edge" or size == 1:
+            at = at.apply("max", 0) if low < 0 else at
+            return at.apply("min", size - 1) if high >= size else at
+        if rule == "wrap":
+            return self._modulo(size)
+        # Both mirrors are periodic. "symmetric" repeats the end cell, and "reflect" does not.
+        repeats = int(rule == "symmetric")
+        period = 2 * (size - 1 + repeats)
+        if max(high, -low) >= period:
+            at = self._modulo(period)
+        elif low < 0:
+            at = at.apply("max", at.like(-repeats) - at)
+        return at.apply("min", at.like(period - repeats) - at) if max(high, -low) >= size else at
+
+    def _modulo(self, period: int) -> Node:
+        at, low, high, _ = self
+        if low < -period or high >= 2 * period:
+            at += -(low // period) * period
+            return at - at / period * period
+        at = (at < 0).select(at + period, at) if low < 0 else at
+        return (at < period).select(at, at - period) if high >= period else at
+
+
 class Sites:
     """Builds a kernel whose threads each have a `tile` of cells, for each of `steps` steps."""
 
@@ -53,41 +108,62 @@ class Sites:
         self.live = thread < threads if threads % (lanes * self.kernel.steps) else self.true
         # The `max` tells the compiler the sign, which makes the divisions cheaper.
         self.number = thread.apply("min", threads - 1).apply("max", 0)
-        self.address = functools.cache(self._address)
+        self.wraps = (False,) * len(grid)  # The axes on which a cell past the end is at the start.
+
+    def position(self, axis: int, d: int) -> Position:
+        """The coordinate of the offset `d`, which may be outside the grid."""
+        return Position(self.origin[axis], *self.bounds[axis], self.grid[axis]).moved(d)
 
     def inside_along(self, axis: int, d: int) -> Node:
-        at, (low, high), n = self.origin[axis], self.bounds[axis], self.grid[axis]
-        above = at >= -d if low + d < 0 else self.true
-        return above & (at < n - d if high + d >= n else self.true)
+        position = self.position(axis, d)
+        return position.from_start() & position.before_end()
 
     def inside(self, offset: Offset) -> Node:
         return functools.reduce(Node.__and__, map(self.inside_along, range(len(offset)), offset))
 
-    def coordinate(self, axis: int, d: int, boundary: str) -> Node:
-        """The place on `axis` that stands for offset `d`: always one inside the grid."""
-        at, (low, high), n = self.origin[axis], self.bounds[axis], self.grid[axis]
-        if low + d >= 0 and high + d < n:
-            return at + d
-        if boundary == "wrap":
-            at += d % n
-            return (at < n).select(at, at - n)
-        at, low, high = at + d, low + d, high + d
-        if boundary == "reflect":
-            at = at.apply("max", at.like(0) - at) if low < 0 else at
-            at = at.apply("min", at.like(2 * n - 2) - at) if max(high, -low) >= n else at
-            return at.apply("max", 0) if max(high, -low) > 2 * n - 2 else at
-        at = at.apply("max", 0) if low < 0 else at
-        return at.apply("min", n - 1) if high >= n else at
+    def coordinate(self, axis: int, d: int) -> Node:
+        """That of the cell at the offset `d`: always one inside the grid."""
+        rule = "wrap" if self.wraps[axis] else "edge"
+        return self.position(axis, d).resolved((rule, rule)).at
 
-    def _address(self, offset: Offset) -> Node:
+    def address(self, offset: Offset) -> Node:
+        return self._ravel([self.coordinate(axis, d) for axis, d in enumerate(offset)])
+
+    def _ravel(self, coordinates: Sequence[Node]) -> Node:
         index = self.graph.const(0)
-        for axis, d in enumerate(offset):
-            stride = math.prod(self.grid[axis + 1 :])
-            index += self.coordinate(axis, d, self.cell.only_rule) * stride
+        for axis, at in enumerate(coordinates):
+            index += at * math.prod(self.grid[axis + 1 :])
         return index
 
     def load(self, name: Any, dtype: Any, offset: Offset, channel: int = 0, width: int = 1) -> Node:
         return self.graph.node("load", dtype, name, (self.address(offset) * width + channel,))
+
+    def window_entry(self, number: int, site: Offset, offset: Offset, channel: int) -> Node:
+        """What the cell at `site` sees of a field at `offset` from itself."""
+        field: Field = self.cell.fields[number]
+        aval = self.cell.window_avals[number]
+        positions = []
+        for axis, (s, d) in enumerate(zip(site, offset, strict=True)):
+            position = self.position(axis, s + d)
+            if self.wraps[axis] and field.sides[axis][0] != "wrap":
+                position = self.position(axis, s).resolved(("wrap", "wrap")).moved(d)
+            positions.append(position)
+        cells = [p.resolved(sides).at for p, sides in zip(positions, field.sides, strict=True)]
+        if field.along is not None:
+            return self.graph.node("load", aval.dtype, ("field", number), (cells[field.along],))
+        index = self._ravel(cells) * math.prod(aval.shape[len(site) :]) + channel
+        value = self.graph.node("load", aval.dtype, ("field", number), (index,))
+        # A later axis's constant covers an earlier one's. Equal constants share one select.
+        constants = [
+            (rule, holds())
+            for p, sides in zip(positions, field.sides, strict=True)
+            for rule, holds in zip(sides, (p.from_start, p.before_end), strict=True)
+            if is_constant(rule)
+        ]
+        for _, group in itertools.groupby(constants, lambda pair: repr(pair[0])):
+            rules, holds = zip(*group, strict=True)
+            value = functools.reduce(Node.__and__, holds).select(value, rules[0])
+        return value
 
     def border(
         self, name: Any, dtype: Any, slab: Slab, offset: Offset, at: int, width: int
@@ -96,7 +172,7 @@ class Sites:
         axis, start, size = slab
         index, within = self.graph.const(0), self.true
         for a, (d, n) in enumerate(zip(offset, self.grid, strict=True)):
-            i = self.coordinate(a, d, "edge")
+            i = self.coordinate(a, d)
             if a == axis:
                 i, within, n = i - start, (i >= start) & (i < start + size), size
                 i = i.apply("min", size - 1).apply("max", 0) if size > 1 else i.like(0)
@@ -114,10 +190,7 @@ class Sites:
             if node.op == "cotangent":
                 width = self.cell.out_avals[number].size
                 return self.load((node.op, number), node.dtype, site, channel, width)
-            width = math.prod(self.cell.window_avals[number].shape[len(site) :])
-            at = shifted(site, offset)
-            value = self.load((node.op, number), node.dtype, at, channel, width)
-            return self.inside(at).select(value, 0) if self.cell.only_rule == "zero" else value
+            return self.window_entry(number, site, offset, channel)
 
         return copy(self.graph, jobs, read, cut)
 
@@ -141,14 +214,13 @@ class Sites:
 
 
 class Halo(Sites):
-    """One thread for each place within the radius outside the grid.
+    """One thread for each place within `radius` outside the grid.
 
     They make one box an axis: inside the grid on the axes before it, outside on it, and anywhere
     on those after.
     """
 
-    def __init__(self, cell: Cell, grid: Offset) -> None:
-        radius = cell.radius
+    def __init__(self, cell: Cell, grid: Offset, radius: Offset) -> None:
         padded = [n + 2 * r for n, r in zip(grid, radius, strict=True)]
         self.boxes = {a: (*grid[:a], 2 * r, *padded[a + 1 :]) for a, r in enumerate(radius) if r}
         self._start(cell, grid, sum(map(math.prod, self.boxes.values())), 1, LANES)

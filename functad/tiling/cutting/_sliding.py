@@ -248,8 +248,12 @@ def _stencil(cutter: Cutter, eqn: Eqn, inputs: list[Value]) -> list[Value]:
     dims = [find(spec.operand_axes(k)) for k in range(len(inputs))]
     arrays, joint = lined_up(cutter, eqn, inputs, dims, x)
     if radius := dict(zip(spec.grid_axes, spec.cell.radius, strict=True)).get(axis, 0):
-        wraps = spec.cell.only_rule == "wrap"
-        if wraps != cutter.setting.periodic or (wraps and x.place.length != cutter.period(x.place)):
+        along = spec.grid_axes.index(axis)
+        wraps = {
+            field.sides[along][0] == "wrap" for field in spec.cell.fields if field.along is None
+        }
+        periodic = cutter.setting.periodic
+        if wraps != {periodic} or (periodic and x.place.length != cutter.period(x.place)):
             raise wrong_border(eqn)
         cutter.admit(x.place, radius + 1)
         # Going back, a cell gets gradient from each neighbour, which looks as far again.

@@ -13,6 +13,7 @@ from functad.core import compat
 from functad.kernels import pallas
 from functad.kernels._boundary import Field
 from functad.kernels._cell import Cell
+from tests.kernels.reference import plain, sides_of
 
 F32 = np.float32
 # On a CPU, optimising these programs takes far longer than running them.
@@ -26,7 +27,7 @@ class Case:
     fun: Callable
     radius: tuple = (1,)
     grid: tuple = (9,)
-    boundary: str = "edge"
+    boundary: object = "edge"
     shared: tuple = ()
     fields: tuple = ((),)
     dtype: type = F32
@@ -49,23 +50,15 @@ class Case:
         windows = [jax.ShapeDtypeStruct(window + x.shape[ndim:], x.dtype) for x in fields]
         jaxpr, constants = compat.open_constants(jax.make_jaxpr(self.fun)(*shared, *windows))
         shared[:0] = map(np.asarray, constants)
-        rule = 0 if self.boundary == "zero" else self.boundary
-        return Cell(jaxpr, len(shared), self.radius, (Field(((rule, rule),) * ndim),) * len(fields))
+        field = Field(sides_of(self.boundary, ndim))
+        return Cell(jaxpr, len(shared), self.radius, (field,) * len(fields))
 
 
 def reference(case, shared, fields):
     """Build every window, and map the cell over them."""
-    mode = {"zero": "constant"}.get(case.boundary, case.boundary)
-    cells, window = np.prod(case.grid), tuple(2 * r + 1 for r in case.radius)
-    numbers = np.pad(
-        np.arange(1, cells + 1).reshape(case.grid), [(r, r) for r in case.radius], mode
-    )
-    numbers = np.lib.stride_tricks.sliding_window_view(numbers, window).reshape(-1, *window)
-    rows = [jnp.reshape(x, (cells, *x.shape[len(window) :])) for x in fields]
-    windows = [jnp.concatenate([jnp.zeros_like(x[:1]), x])[numbers] for x in rows]
     own = shared[len(shared) - len(case.shared) :]
-    outs = jax.tree.leaves(jax.vmap(lambda *w: case.fun(*own, *w))(*windows))
-    return [x.reshape(case.grid + x.shape[1:]) for x in outs]
+    mapped = plain(lambda own, *windows: case.fun(*own, *windows), case.radius, case.boundary)
+    return jax.tree.leaves(mapped(own, *fields))
 
 
 def is_float(x):

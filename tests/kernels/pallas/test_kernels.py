@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from functad.kernels import pallas
-from functad.kernels._cell import BOUNDARIES
 from functad.kernels.pallas import _plan, _sites
 from tests.kernels.pallas.cases import CASES, PRODUCT, SMALL_NETWORK, Case, check
 from tests.kernels.pallas.checked import Checked
+from tests.kernels.reference import BOUNDARIES
 
 
 def check_everything(case, wanted=None, **options):
@@ -53,6 +53,8 @@ def test_random_cells_grids_radii_and_boundaries(data):
         ("edge", (3,), (2,)),
         ("wrap", (3,), (2,)),
         ("reflect", (3,), (4,)),
+        ("symmetric", (5,), (2,)),
+        (("wrap", (2.0, "symmetric")), (1, 2), (2, 3)),
         ("reflect", (2, 0, 1), (3, 2, 2)),
         ("edge", (1, 1, 1), (2, 1, 3)),
     ],
@@ -115,8 +117,8 @@ def test_the_checker_objects_to_a_wrong_gradient():
 @pytest.mark.parametrize(
     ("coordinate", "message"),
     [
-        (lambda self, axis, d, _: self.origin[axis] + d, "out of bounds"),
-        (lambda self, axis, d, _: self.origin[axis] / 2, "race"),
+        (lambda self, axis, d: self.origin[axis] - 1, "out of bounds"),
+        (lambda self, axis, d: self.origin[axis] / 2, "race"),
     ],
 )
 def test_the_checker_objects_to_bad_addresses(monkeypatch, coordinate, message):

@@ -1,4 +1,4 @@
-"""Slabs and tiles count each cell once, and the lanes between rows leave no trace."""
+"""The XLA backend's blocks count each cell once, and only real windows reach a result."""
 
 import jax
 import jax.numpy as jnp
@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import functad as fd
-from functad.kernels import _dispatch, _lanes, _slabs, _xla
-from functad.kernels._taps import split
+from functad.kernels import _dispatch, _xla
 from tests.kernels.reference import (
-    BOUNDARIES,
+    BACKENDS,
     assert_close,
     check,
     normal,
@@ -19,9 +18,9 @@ from tests.kernels.reference import (
 
 
 @pytest.fixture
-def tiles_of(monkeypatch):
+def blocks_of(monkeypatch):
     def choose(cells, cpu=True):
-        monkeypatch.setattr(_xla.Xla, "tile_cells", lambda *_: cells)
+        monkeypatch.setattr(_xla.Xla, "block_cells", lambda *_: cells)
         monkeypatch.setattr(_dispatch, "Xla", lambda _, padded: _xla.Xla(cpu, padded))
 
     return choose
@@ -31,48 +30,39 @@ def every_entry(p, w):
     return jnp.tanh(w.ravel() @ normal(w.size) * p / w.size) * w.ravel()[-2:]
 
 
-@pytest.mark.parametrize("boundary", BOUNDARIES)
 @pytest.mark.parametrize(
-    ("shape", "radius", "cells", "cpu"),
+    ("shape", "radius", "cells", "cpu", "boundary"),
     [
-        ((53,), (3,), 5, True),
-        ((37, 3, 2), (2, 2), 7, True),
-        ((19, 3, 5), (1, 2, 1), 40, False),
-        ((5, 3, 2), (0, 1, 0), 3, True),
-        ((131, 37), (1, 1), 1100, True),
+        ((53,), (3,), 5, True, "wrap"),
+        ((53,), (3,), 2, True, (("reflect", 1.5),)),
+        ((37, 3, 2), (2, 2), 7, True, "symmetric"),
+        ((11, 13), (1, 2), 12, True, ((1.5, "edge"), ("reflect", -2.0))),
+        ((19, 3, 5), (1, 2, 1), 70, False, ("edge", "wrap", "zero")),
+        ((5, 3, 2), (0, 1, 0), 3, True, "reflect"),
     ],
-    ids=["line", "channels", "gpu form", "no radius", "whole rows of lanes"],
+    ids=["line", "thinner than the halo", "channels", "both axes cut", "gpu form", "no radius"],
 )
-def test_slabs_and_tiles_that_overlap_count_each_cell_once(
-    shape, radius, cells, cpu, boundary, tiles_of
+def test_blocks_that_do_not_divide_the_grid_count_each_cell_once(
+    shape, radius, cells, cpu, boundary, blocks_of
 ):
-    tiles_of(cells, cpu)
+    blocks_of(cells, cpu)
     check(every_entry, 0.7, normal(*shape), radius=radius, boundary=boundary, backend="xla")
 
 
 @pytest.mark.parametrize("boundary", ["edge", "wrap"])
-def test_a_halo_wider_than_the_grid(boundary, tiles_of):
-    tiles_of(9)
+def test_a_halo_wider_than_the_grid(boundary, blocks_of):
+    blocks_of(9)
     check(every_entry, 0.7, normal(19, 2), radius=(1, 5), boundary=boundary, backend="xla")
 
 
 @pytest.mark.parametrize("spec", [jax.P("x"), jax.P(None, "x")], ids=["across", "along"])
-def test_slabs_of_a_sharded_grid(spec, tiles_of):
-    tiles_of(9)
+def test_slabs_of_a_sharded_grid(spec, blocks_of):
+    blocks_of(9)
     mesh = jax.make_mesh((2,), ("x",), devices=jax.devices("cpu")[:2])
     x, options = normal(38, 6), {"radius": (1, 1), "boundary": "reflect"}
     sharded = jax.device_put(x, jax.NamedSharding(mesh, spec))
-    got = value_and_gradients(fd.stencil(every_entry, **options))(0.7, sharded)
+    got = value_and_gradients(fd.stencil(every_entry, **options, backend="xla"))(0.7, sharded)
     assert_close(got, value_and_gradients(plain(every_entry, **options))(0.7, x))
-
-
-@pytest.mark.parametrize("boundary", ["zero", "reflect"])
-def test_planes_too_large_to_number_are_cut_the_other_way(boundary, monkeypatch):
-    monkeypatch.setattr(_slabs, "MOST_PLACES", 200)
-    options = {"radius": (1, 1, 1), "boundary": boundary, "backend": "xla"}
-    check(every_entry, 0.7, normal(2, 3, 23, 2), **options)
-    with pytest.raises(ValueError, match=r"grid \(9, 9, 9\).*fd\.tiled"):
-        fd.stencil(every_entry, **options)(0.7, normal(9, 9, 9))
 
 
 def test_a_grid_beyond_32_bits_is_lowered_or_refused():
@@ -106,14 +96,14 @@ SINGULAR = {
 RISING = np.cumsum(1 + abs(normal(19, 5)), 1)
 
 
-@pytest.mark.parametrize("backend", ["xla", "pallas"])
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", SINGULAR)
-def test_windows_that_straddle_rows_leave_no_trace(name, backend, tiles_of):
-    tiles_of(9)
+def test_windows_that_straddle_rows_leave_no_trace(name, backend, blocks_of):
+    blocks_of(9)
     check(SINGULAR[name], normal(2, 2), RISING, radius=(1, 1), boundary="edge", backend=backend)
 
 
-@pytest.mark.parametrize("backend", ["xla", "pallas"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_a_custom_rule_sends_nothing_from_the_halo_of_a_shard(backend):
     mesh = jax.make_mesh((2,), ("x",), devices=jax.devices("cpu")[:2])
     cell, p, x = SINGULAR["custom rule"], normal(2, 2), RISING[:6]
@@ -134,16 +124,9 @@ def test_a_callback_sees_only_windows_of_the_grid():
     assert min(steps) == 0
 
 
-def test_so_does_a_loop_that_might_never_end():
-    halve = lambda _, w: jax.lax.while_loop(lambda x: abs(x) > 1, lambda x: x / 2, 1 / w[0])
-    for cell, expected in [(halve, True), (lambda _, w: 1 / w[0], False)]:
-        (*_, eqn) = jax.make_jaxpr(fd.stencil(cell, radius=(0,)))(None, np.ones(3)).eqns
-        assert _lanes.needs_real_windows(split(eqn.params["spec"].cell, (True,))) == expected
-
-
-@pytest.mark.parametrize("backend", ["xla", "pallas"])
-def test_each_cell_applies_a_custom_rule_to_a_shared_value(backend, tiles_of):
-    tiles_of(9)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_each_cell_applies_a_custom_rule_to_a_shared_value(backend, blocks_of):
+    blocks_of(9)
     cell = lambda p, w: only_the_sign_goes_back(2 * p) * w[1, 1]
     f, x = fd.stencil(cell, radius=(1, 1), backend=backend), normal(19, 5)
     assert jax.jit(jax.grad(lambda p: f(p, x).sum()))(1.0) == 2 * np.sign(x).sum()
@@ -151,8 +134,8 @@ def test_each_cell_applies_a_custom_rule_to_a_shared_value(backend, tiles_of):
 
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg", "unsafe_rbg"])
 @pytest.mark.parametrize("cells", [9, 1000])
-def test_each_cell_draws_from_its_own_key_in_both_passes(impl, cells, tiles_of):
-    tiles_of(cells)
+def test_each_cell_draws_from_its_own_key_in_both_passes(impl, cells, blocks_of):
+    blocks_of(cells)
     draw = lambda key: jax.random.normal(jax.random.split(key)[1])
     f = fd.stencil(lambda p, k, w: p * w[1, 1] * draw(k[1, 1]), radius=(1, 1), backend="xla")
     keys, x = jax.random.split(jax.random.key(0, impl=impl), (2, 19, 3)), normal(2, 19, 3)
