@@ -87,6 +87,25 @@ def _round(x: Node, *, rounding_method: Any) -> Node:
     return _sign(x) * ((size - low > 0.5) | tie).select(low + 1, low)
 
 
+def log_add_exp(x: Node, y: Node) -> Node:
+    gap = x - y
+    rest = gap.apply("abs").apply("neg").apply("exp").apply("log1p")
+    return is_nan(gap).select(x + y, maximum(x, y) + rest)
+
+
+def _erf_inv(x: Node, **_: Any) -> Node:
+    """Winitzki's approximation, which is good to 0.2%, improved by Halley's method."""
+    size = x.apply("abs").astype(np.float64 if x.dtype.itemsize == 8 else np.float32)
+    log = ((size.like(1) - size) * (size + 1)).apply("log")
+    middle = log * 0.5 + 2 / (np.pi * 0.147)
+    y = ((middle * middle - log / 0.147).apply("sqrt") - middle).apply("abs").apply("sqrt")
+    for _step in range(size.dtype.itemsize // 4 + 1):
+        error = (size < 0.5).select(y.apply("erf") - size, (size.like(1) - size) - y.apply("erfc"))
+        newton = error * (y * y).apply("exp") * (np.sqrt(np.pi) / 2)
+        y -= newton / (y * newton + 1)
+    return _sign(x) * size.eq(1).select(y.like(np.inf), y).astype(x.dtype)
+
+
 def _select_n(which: Node, *cases: Node) -> Node:
     if which.dtype == BOOL:
         return which.select(cases[-1], cases[0])
@@ -140,6 +159,7 @@ RULES: dict[str, Callable[..., Node]] = {
     "one_minus_square": lambda x, **_: (x.like(1) - x) * (x + 1),
     "logistic": lambda x, **_: x.like(1) / (x.apply("neg").apply("exp") + 1),
     "log2": lambda x, **_: x.apply("log") / np.log(2),
+    "erf_inv": _erf_inv,
     "sign": _sign,
     "round": _round,
     "is_finite": lambda x: x.apply("abs") < np.inf,

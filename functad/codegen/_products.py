@@ -35,8 +35,12 @@ class Matrix(NamedTuple):
 
 
 def dot_general(graph: Graph, eqn: Any, x: Value, y: Value) -> Value:
-    dtype = eqn.outvars[0].aval.dtype
-    x, y = _stacked(eqn, x, 0), _stacked(eqn, y, 1)
+    return product(graph, _stacked(eqn, x, 0), _stacked(eqn, y, 1), eqn.outvars[0].aval.dtype)
+
+
+def product(graph: Graph, x: Value, y: Value, dtype: np.dtype) -> Value:
+    """`x[b].T @ y[b]` for each `b`."""
+    x, y = (dense(a) if isinstance(a, Terms) else a for a in (x, y))
     (count, inner, rows), columns = x.shape, y.shape[2]
     if "matmul" in graph.keep and is_float(dtype) and count * inner * rows * columns:
         pairs = [(x[b], y[b]) for b in range(count)]
@@ -65,14 +69,13 @@ def _is_wide(rows: int, columns: int) -> bool:
     return rows * columns >= _WIDE and min(rows, columns) >= 3
 
 
-def _stacked(eqn: Any, x: Value, side: int) -> np.ndarray | View:
+def _stacked(eqn: Any, x: Value, side: int) -> Value:
     """An operand with three axes: the batch, the one summed over, and the free one."""
     contracted, batch = (axes[side] for axes in eqn.params["dimension_numbers"])
     free = [axis for axis in range(len(x.shape)) if axis not in (*batch, *contracted)]
     groups = (batch, contracted, free)
     order = [axis for group in groups for axis in group]
     shape = [math.prod(x.shape[axis] for axis in group) for group in groups]
-    x = x if isinstance(x, View) else dense(x)
     return moved(lambda entries: entries.transpose(order).reshape(shape), [x])
 
 

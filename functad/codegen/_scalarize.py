@@ -13,7 +13,7 @@ import jax
 import jax.core
 import numpy as np
 
-from functad.codegen import _control, _elementwise, _indexing, _products
+from functad.codegen import _control, _elementwise, _indexing, _products, _random, _windows
 from functad.codegen._elementwise import add, equal, is_nan, less, maximum, minimum, multiply
 from functad.codegen._graph import BOOL, Graph, Node, Unsupported, array, lacking, total
 from functad.codegen._values import Terms, Value, View, check_size, dense, moved, plus
@@ -58,8 +58,11 @@ def scalarize(graph: Graph, jaxpr: Any, args: Sequence[Value], caller: Any = Non
             return scalarize(graph, expansion(eqn), operands, eqn)
         if not has_rule(eqn):
             raise lacking(f"the operation `{eqn.primitive.name}`", eqn)
+        if _takes_keys(eqn) and not _passes_keys(eqn):
+            raise lacking(f"`{eqn.primitive.name}` of random keys", eqn)
         for var in eqn.outvars:
-            check_type(var.aval)
+            if not _random.is_key(getattr(var.aval, "dtype", None)):
+                check_type(var.aval)
         operands = [lift(x, var.aval) for x, var in zip(operands, eqn.invars, strict=True)]
         out = _apply(graph, eqn, operands)
         outs = zip(out if eqn.primitive.multiple_results else [out], eqn.outvars, strict=True)
@@ -67,6 +70,15 @@ def scalarize(graph: Graph, jaxpr: Any, args: Sequence[Value], caller: Any = Non
 
     results = evaluate(jaxpr, args, rule)
     return [lift(x, a) for x, a in zip(results, compat.closed(jaxpr).out_avals, strict=True)]
+
+
+def _takes_keys(eqn: Any) -> bool:
+    return any(_random.is_key(getattr(var.aval, "dtype", None)) for var in eqn.invars)
+
+
+def _passes_keys(eqn: Any) -> bool:
+    name = eqn.primitive.name
+    return name in _MOVES or name in _CALLS or name in _random.RULES
 
 
 def _apply(graph: Graph, eqn: Any, operands: list[Value]) -> Any:
@@ -164,7 +176,18 @@ def _exchanges(n: int) -> Iterator[tuple[int, int]]:
 
 
 def _sort(graph: Graph, eqn: Any, *xs: np.ndarray) -> list[np.ndarray]:
-    axis, num_keys = eqn.params["dimension"], eqn.params["num_keys"]
+    return _sorted(graph, xs, eqn.params["dimension"], eqn.params["num_keys"])
+
+
+def _top_k(graph: Graph, eqn: Any, x: np.ndarray) -> list[np.ndarray]:
+    axis = eqn.params.get("axis", -1)
+    places = array((graph.const(at[axis]) for at in np.ndindex(x.shape)), x.shape)
+    # Sorted backwards and then reversed, so that the first of equal entries comes first.
+    rising = _sorted(graph, [np.flip(x, axis), np.flip(places, axis)], axis, 1)
+    return [np.flip(y, axis).take(range(eqn.params["k"]), axis) for y in rising]
+
+
+def _sorted(graph: Graph, xs: Sequence[np.ndarray], axis: int, num_keys: int) -> list[np.ndarray]:
     table = np.stack([np.moveaxis(x, axis, -1) for x in xs], -1)
     for at in np.ndindex(table.shape[:-2]):
         rows = [[*row, graph.const(i)] for i, row in enumerate(table[at])]
@@ -186,7 +209,7 @@ def _call(graph: Graph, eqn: Any, *xs: Value) -> list[Value]:
 
 
 def _with_body(rule: Callable[..., list[Value]]) -> Callable[..., list[Value]]:
-    """Give a rule for control flow the function that runs its inner jaxprs."""
+    """Give a rule the function that runs its inner jaxprs."""
     return lambda graph, eqn, *xs: rule(
         graph, eqn, functools.partial(scalarize, graph, caller=eqn), xs
     )
@@ -211,18 +234,6 @@ def _empty(graph: Graph, eqn: Any) -> np.ndarray:
     return np.full(aval.shape, graph.const(0, aval.dtype), object)
 
 
-def _pad(x: np.ndarray, value: np.ndarray, *, padding_config: Any) -> np.ndarray:
-    for axis, (low, high, gap) in enumerate(padding_config):
-        x = np.moveaxis(x, axis, 0)
-        places = low + np.arange(len(x)) * (gap + 1)
-        size = low + high + len(x) + gap * max(len(x) - 1, 0)
-        inside = (places >= 0) & (places < size)
-        out = np.full((size, *x.shape[1:]), value, x.dtype)
-        out[places[inside]] = x[inside]
-        x = np.moveaxis(out, 0, axis)
-    return x
-
-
 def _reshape(x: np.ndarray, *, dimensions: Any, **_: Any) -> np.ndarray:
     return x if dimensions is None else x.transpose(dimensions)
 
@@ -237,7 +248,7 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "reshape": _reshape,
     "broadcast_in_dim": _broadcast,
     "slice": _slice,
-    "pad": _pad,
+    "pad": _windows.pad,
     "transpose": lambda x, *, permutation: x.transpose(permutation),
     "rev": lambda x, *, dimensions: np.flip(x, dimensions),
     "tile": lambda x, *, reps: np.tile(x, reps),
@@ -257,6 +268,8 @@ _ANY_FORM: dict[str, Callable[..., Any]] = {
     "gather": _indexing.gather,
     "scatter-add": _indexing.scatter_add,
     "dot_general": _products.dot_general,
+    "conv_general_dilated": _windows.convolution,
+    **{name: _with_body(rule) for name, rule in _random.RULES.items()},
     "cond": _with_body(_control.cond),
     "scan": _with_body(_control.scan),
     "while": _with_body(_control.while_loop),
@@ -287,5 +300,10 @@ _RULES: dict[str, Callable[..., Any]] = {
     "cumprod": _cumulative(multiply),
     "cummax": _cumulative(maximum),
     "cummin": _cumulative(minimum),
+    "cumlogsumexp": _cumulative(_elementwise.log_add_exp),
+    "reduce_window_sum": _windows.reduce_window(add),
+    "reduce_window_max": _windows.reduce_window(maximum),
+    "reduce_window_min": _windows.reduce_window(minimum),
     "sort": _sort,
+    "top_k": _top_k,
 }

@@ -115,7 +115,8 @@ class Sums:
         """A term's buffers, each with the stride of its rows."""
         code, dtype = self.code, self.row.dtype
         if isinstance(part.term, Scatter):
-            return []
+            count = len(part.term.updates) * self.lanes
+            return [(code.reserve(count, kind), self.lanes) for kind in (np.int32, dtype)]
         if isinstance(part.term, Each):
             shapes = [(part.shape[0], self.lanes)]
         else:
@@ -145,11 +146,12 @@ class Sums:
             elif isinstance(term, Outer):
                 self._buffer(term, buffers, count, masked)
             else:
-                for index, node in term.updates:
-                    at, value = cells.vector(index), masked(node)
-                    for lane in range(lanes):
-                        entry = self.row + part.start + code.int(code.lane(at, lane))
-                        store(entry, code.lane(value, lane), add=True)
+                (indices, _), (values, _) = buffers
+                for i, (index, node) in enumerate(term.updates):
+                    store(indices + i * lanes, cells.vector(index))
+                    store(values + i * lanes, masked(node))
+                with code.loop(0, len(term.updates) * lanes) as i:
+                    store(self.row + part.start + indices[i], load(values + i), add=True)
         self.count.set((count + 1).value)
         with code.if_then(count >= self.period - 1, likely=False):
             self.finish()
