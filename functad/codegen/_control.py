@@ -1,18 +1,33 @@
 """Branches and loops. Both sides of a branch are computed; a long loop stays a loop."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from functad.codegen._elementwise import RULES
-from functad.codegen._graph import INT, MAX_NODES, Graph, Node, array, lacking, too_large
-from functad.codegen._values import Terms, Value, View, check_size, dense, in_memory, moved
+from functad.codegen._graph import INT, MAX_NODES, Graph, Node, array, is_float, lacking, too_large
+from functad.codegen._values import (
+    Each,
+    Repeated,
+    Term,
+    Terms,
+    Value,
+    View,
+    as_terms,
+    check_size,
+    dense,
+    in_memory,
+    moved,
+)
 from functad.core import compat
 
 _MAX_TRIPS = 2_000  # For a target that has no loops.
 _UNROLLED = 400  # A loop that takes no more nodes than this is unrolled.
+_FEW = 8  # A carry of so many numbers is cheap.
 _MAX_STACK = 2**17
 
 Run = Callable[[Any, Sequence[Value]], list[Value]]  # Gives the results of an inner jaxpr.
@@ -53,6 +68,9 @@ class _Step(NamedTuple):
     carry: Sequence[Value]
     outputs: Sequence[Value] = ()
     going: Node | None = None
+
+
+StepFunction = Callable[[Node, Sequence[Value]], _Step]  # Of the index and the carry.
 
 
 def cond(graph: Graph, eqn: Any, run: Run, args: Sequence[Value]) -> list[Value]:
@@ -96,7 +114,7 @@ def scan(graph: Graph, eqn: Any, run: Run, args: Sequence[Value]) -> list[Value]
         if i == 1 and "loop" in graph.keep:
             unrolled = steps * max(len(graph.nodes) - before, 1)
             if unrolled > _UNROLLED and not _is_better_unrolled(unrolled, steps, taken[-1]):
-                carry, outputs = _rolled(graph, steps, start, step)
+                carry, outputs = _rolled_with_sums(graph, steps, start, step)
                 return [*carry, *(y[::order] for y in outputs)]
     if not taken:
         return [*start, *(np.empty(var.aval.shape, object) for var in eqn.outvars[num_carry:])]
@@ -106,11 +124,10 @@ def scan(graph: Graph, eqn: Any, run: Run, args: Sequence[Value]) -> list[Value]
 
 def _is_better_unrolled(unrolled: int, steps: int, step: _Step) -> bool:
     """Whether a loop would spend its time on large arrays of which a step changes little."""
-    if unrolled > MAX_NODES // 3:
+    if unrolled > MAX_NODES // 8:
         return False
-    carried = sum(int(np.prod(x.shape)) for x in step.carry)
-    has_terms = any(isinstance(x, Terms) for x in (*step.carry, *step.outputs))
-    return has_terms or carried > 2 * unrolled / steps
+    carried = sum(math.prod(x.shape) for x in step.carry if not isinstance(x, Terms))
+    return any(isinstance(y, Terms) for y in step.outputs) or carried > 2 * unrolled / steps
 
 
 def _row(x: np.ndarray | View, index: Node) -> Value:
@@ -132,7 +149,7 @@ def while_loop(graph: Graph, eqn: Any, run: Run, args: Sequence[Value]) -> list[
 
     carry = list(args[second:])
     if "loop" in graph.keep and not going(carry).shape:  # It has a shape under `vmap`.
-        return _rolled(graph, None, carry, lambda _, c: _Step(body(c), (), going(c).item()))[0]
+        return _rolled(graph, None, carry, lambda _, c: _Step(body(c), (), going(c).item()))[1]
     for _ in range(_MAX_TRIPS):
         go = going(carry)
         if all(node.equals(False) for node in go.flat):
@@ -143,13 +160,78 @@ def while_loop(graph: Graph, eqn: Any, run: Run, args: Sequence[Value]) -> list[
     raise too_large(f"a loop of more than {_MAX_TRIPS:,} steps unrolled")
 
 
-def _rolled(
-    graph: Graph,
-    steps: int | None,
-    start: Sequence[Value],
-    step: Callable[[Node, Sequence[Value]], _Step],
+class _NotASum(Exception):
+    """The step of a loop does more with a carry than add to it."""
+
+
+def _rolled_with_sums(
+    graph: Graph, steps: int, start: Sequence[Value], step: StepFunction
 ) -> tuple[list[Value], list[np.ndarray | View]]:
-    """The last carry and the stacked outputs of a loop that stays a loop."""
+    """As `_rolled`, but a carry that is only added to stays a sum of terms.
+
+    The gradients of weights and tables are such carries, and a step changes few of their entries.
+    Each large carry is tried as one, by giving the step a term in its place that cannot be read.
+    """
+
+    def refuse(k: int) -> NoReturn:
+        raise _NotASum(marks, k)
+
+    def mark(k: int, x: Value) -> Repeated:
+        return Repeated(None, (), functools.partial(refuse, k), np.arange(math.prod(x.shape)))
+
+    marks = {k: mark(k, x) for k, x in enumerate(start) if _may_be_a_sum(graph, x)}
+    added: dict[int, tuple[Term, ...]] = {}
+    nothing = array([], (0,))
+
+    def step_without_sums(index: Node, carry: Sequence[Value]) -> _Step:
+        given = [
+            Terms(_zero(start[k]), start[k].shape, (marks[k],)) if k in marks else x
+            for k, x in enumerate(carry)
+        ]
+        out = step(index, given)
+        for k, own in marks.items():
+            terms = as_terms(out.carry[k])
+            added[k] = tuple(term for term in terms if term is not own)
+            if len(added[k]) != len(terms) - 1 or all(isinstance(t, Each) for t in added[k]):
+                refuse(k)
+            if any(isinstance(t, Repeated) and t.loop is None for t in added[k]):
+                refuse(k)
+        return out._replace(carry=[nothing if k in marks else x for k, x in enumerate(out.carry)])
+
+    while True:
+        try:
+            rest = [nothing if k in marks else x for k, x in enumerate(start)]
+            node, carry, outputs = _rolled(graph, steps, rest, step_without_sums)
+            break
+        except _NotASum as error:
+            if error.args[0] is not marks:  # It is about an outer loop.
+                raise
+            del marks[error.args[1]]
+
+    @functools.cache
+    def as_carries() -> list[Value]:
+        zeros = [Terms(_zero(x), x.shape, ()) if k in marks else x for k, x in enumerate(start)]
+        return _rolled(graph, steps, zeros, step)[1]
+
+    for k, own in marks.items():
+        term = Repeated(node, added[k], lambda k=k: [*dense(as_carries()[k]).flat], own.positions)
+        carry[k] = Terms(_zero(start[k]), start[k].shape, (*as_terms(start[k]), term))
+    return carry, outputs
+
+
+def _may_be_a_sum(graph: Graph, x: Value) -> bool:
+    large = math.prod(x.shape) > _FEW and not isinstance(x, View)
+    return "sum in loop" in graph.keep and large and is_float(_zero(x).dtype)
+
+
+def _zero(x: Value) -> Node:
+    return x.zero if isinstance(x, Terms) else dense(x).flat[0].like(0)
+
+
+def _rolled(
+    graph: Graph, steps: int | None, start: Sequence[Value], step: StepFunction
+) -> tuple[Node, list[Value], list[np.ndarray | View]]:
+    """The node of a loop that stays a loop, its last carry, and its stacked outputs."""
 
     def flat(values: Sequence[Value]) -> list[Node]:
         return [node for x in values for node in dense(x).flat]
@@ -180,7 +262,7 @@ def _rolled(
     loop.stacked = [flat([y]) for y in out.outputs]
     node = graph.node("loop", INT, loop, _from_outside(loop))
     carry = unflat([graph.node("result", x.dtype, k, (node,)) for k, x in enumerate(starts)])
-    return carry, [_stack(node, n, y.shape) for n, y in enumerate(out.outputs)]
+    return node, carry, [_stack(node, n, y.shape) for n, y in enumerate(out.outputs)]
 
 
 def _variable(graph: Graph, op: str, loop: Loop, k: int, dtype: np.dtype, uniform: bool) -> Node:

@@ -23,7 +23,7 @@ from functad.core import source_line
 BOOL, INT = np.dtype(bool), np.dtype(np.int32)
 COMPARISONS = ("eq", "lt", "le")
 MAX_NODES = 40_000  # Tracing and compiling take about a millisecond a node.
-STRUCTURES = ("item", "loop", "matmul")
+STRUCTURES = ("item", "loop", "matmul", "sum in loop")
 
 _NO_LOOPS: frozenset[object] = frozenset()
 _COMMUTATIVE = {"add", "mul", "and", "or", "xor", "eq", "max", "min"}

@@ -1,12 +1,13 @@
 """What one cell computes, whatever the target: values to store, and terms to sum over all cells."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 
 from functad.codegen._control import Loop
 from functad.codegen._elementwise import LIBRARY
 from functad.codegen._graph import Node, length, needed
-from functad.codegen._values import Term, operands_of
+from functad.codegen._values import Outer, Term, innermost, operands_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,13 +46,19 @@ class CellProgram:
                 once *= loop.steps or 16
             return once
 
-        products = sum(t.positions.size for t in self.sums if t.positions.ndim == 2)
+        products = sum(
+            term.positions.size * len(term.left) * math.prod(loop.key.steps for loop in loops)
+            for loops, term in innermost(self.sums)
+            if isinstance(term, Outer)
+        )
         return products + sum(cost(node) for node in self.nodes() if not node.uniform)
 
     def __str__(self) -> str:
         lines = list(_lines(self.roots(), None))
         lines += [f"store {_names(self.outputs)}"] if self.outputs else []
-        lines += [f"sum {type(t).__name__.lower()} {_names(operands_of(t))}" for t in self.sums]
+        for loops, term in innermost(self.sums):
+            steps = f", at each step of {_names(loops)}" if loops else ""
+            lines.append(f"sum {type(term).__name__.lower()} {_names(operands_of(term))}{steps}")
         return "\n".join(lines)
 
 

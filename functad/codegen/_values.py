@@ -11,7 +11,7 @@ Most are NumPy arrays of nodes. Two more forms keep a large array from costing a
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,7 +70,19 @@ class Scatter(NamedTuple):
     positions: np.ndarray
 
 
-Term = Each | Outer | Scatter
+class Repeated(NamedTuple):
+    """Terms that are added at each step of a `loop` node. Their positions index `positions`.
+
+    `entries` builds the loop again, with the sum as an ordinary carry.
+    """
+
+    loop: Node | None
+    terms: tuple["Term", ...]
+    entries: Callable[[], Sequence[Node]]
+    positions: np.ndarray
+
+
+Term = Each | Outer | Scatter | Repeated
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -120,6 +132,8 @@ def entries(term: Term) -> Sequence[Node]:
     """The number that a term adds at each of its positions."""
     if isinstance(term, Each):
         return term.nodes
+    if isinstance(term, Repeated):
+        return term.entries()
     if isinstance(term, Outer):
         return [total(a * b) for a in term.left.T for b in term.right.T]
     return [
@@ -200,9 +214,18 @@ def is_uniform(x: Value) -> bool:
 
 def summands(x: Value) -> list[Term]:
     """Terms that add up to `x`, with those that go to the same positions joined."""
+    return _joined(as_terms(x))
+
+
+def _joined(terms: Sequence[Term]) -> list[Term]:
     numbers: dict[int, Node] = {}
     joined: dict[object, Term] = {}
-    for term in as_terms(x):
+    for term in terms:
+        if isinstance(term, Repeated):
+            inner = [t._replace(positions=term.positions[t.positions]) for t in term.terms]
+            whole = np.arange(term.positions.max() + 1)
+            joined[len(joined)] = term._replace(terms=tuple(_joined(inner)), positions=whole)
+            continue
         if isinstance(term, Each):
             for at, node in zip(term.positions.tolist(), term.nodes, strict=True):
                 numbers[at] = numbers[at] + node if at in numbers else node
@@ -225,4 +248,17 @@ def operands_of(term: Term) -> list[Node]:
         return list(term.nodes)
     if isinstance(term, Outer):
         return [*term.left.flat, *term.right.flat]
+    if isinstance(term, Repeated):
+        assert term.loop is not None
+        return [term.loop, *(node for inner in term.terms for node in operands_of(inner))]
     return [node for update in term.updates for node in update]
+
+
+def innermost(terms: Sequence[Term]) -> Iterator[tuple[tuple[Node, ...], Each | Outer | Scatter]]:
+    """Each plain term among some `summands`, with the loops around it, outermost first."""
+    for term in terms:
+        if isinstance(term, Repeated):
+            assert term.loop is not None
+            yield from (((term.loop, *loops), inner) for loops, inner in innermost(term.terms))
+        else:
+            yield (), term

@@ -139,7 +139,7 @@ class Emitter:
                 vector_times_matrix(out, values[2], rows, matrix, node.key, self._lanes(node))
                 return out
             case "loop":
-                return self._loop(node)
+                return self.loop(node)
             case "result":
                 last = values[0][0][node.key]
                 return last if lanes_of(last) else code.splat(last, self._lanes(node))
@@ -164,9 +164,16 @@ class Emitter:
         places = (code.int(code.lane(at, i)) * stride + i % stride for i in range(self.lanes))
         return code.joined([load(start + place) for place in places])
 
-    def _loop(self, node: Node) -> tuple[Sequence[Value], Sequence[Pointer]]:
-        """Run a loop, and give its last carries and its stacks."""
+    def loop(
+        self, node: Node, at_each_step: Callable[["Emitter"], None] | None = None
+    ) -> tuple[Sequence[Value], Sequence[Pointer]]:
+        """Run a loop, and give its last carries and its stacks.
+
+        With `at_each_step`, it runs only for what that writes, and stacks nothing.
+        """
         code = self.code
+        for arg in node.args:
+            self.value(arg)
         loop: Loop = node.key
         state = [
             Variable(code, self._like(carry, start))
@@ -174,7 +181,7 @@ class Emitter:
         ]
         stacks = [
             self._reserve(node, (loop.steps or 0) * len(row), row[0].dtype if row else INT)
-            for row in loop.stacked
+            for row in ([] if at_each_step else loop.stacked)
         ]
         counter = Variable(code, constant(0, INT))
         head, step, after = (code.append_basic_block() for _ in range(3))
@@ -189,7 +196,9 @@ class Emitter:
         code.cbranch(code.any(going), step, after)
         code.position_at_end(step)
 
-        for start, row in zip(stacks, loop.stacked, strict=True):
+        if at_each_step:
+            at_each_step(body)
+        for start, row in zip(stacks, loop.stacked, strict=False):
             for i, entry in enumerate(row):
                 body._store(node, start, code.int(index) * len(row) + i, entry)
         for variable, carry, update in zip(state, loop.carries, loop.updates, strict=True):

@@ -5,6 +5,7 @@ the row, numbers are summed lane by lane, and the factors of outer products wait
 there are enough for a fast matrix product. Both are emptied often, so rounding errors stay small.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from functad.codegen._graph import Node
-from functad.codegen._values import Each, Outer, Scatter, Term, operands_of
+from functad.codegen._values import Each, Outer, Scatter, Term, innermost, operands_of
 from functad.codegen.native._arithmetic import convert
 from functad.codegen.native._code import (
     LINE,
@@ -33,13 +34,13 @@ from functad.codegen.native._memory import load, store, store_channels
 from functad.codegen.native._target import Target
 
 _BUFFERED = 128  # Cells whose factors wait for one matrix product.
-_IN_LANES = 256  # Vectors that are summed lane by lane.
 
 
 class _Part(NamedTuple):
     """Where a term's totals are in a row. An outer product's matrix is padded to whole blocks."""
 
-    term: Term
+    loops: tuple[Node, ...]
+    term: Each | Outer | Scatter
     start: int
     shape: tuple[int, ...]
     block: tuple[int, int] = (1, 1)
@@ -52,10 +53,14 @@ class SumLayout:
         dtypes = [held_as(x.dtype) for terms in arrays for t in terms for x in operands_of(t)]
         self.dtype = np.dtype(np.float64 if np.dtype(np.float64) in dtypes else np.float32)
         self.size = 0
-        self.parts = [[self._place(term, target) for term in terms] for terms in arrays]
+        self.parts = [
+            [self._place(*found, target) for found in innermost(terms)] for terms in arrays
+        ]
 
-    def _place(self, term: Term, target: Target) -> _Part:
-        part = _Part(term, self.size, term.positions.shape)
+    def _place(
+        self, loops: tuple[Node, ...], term: Each | Outer | Scatter, target: Target
+    ) -> _Part:
+        part = _Part(loops, term, self.size, term.positions.shape)
         if isinstance(term, Outer):
             width = target.vector_bytes // self.dtype.itemsize
             rows, columns = term.positions.shape
@@ -65,7 +70,7 @@ class SumLayout:
             across = block_size(-(-columns // width), target.registers // 8)
             block = block_size(rows, (target.registers - across - 2) // across), across * width
             shape = round_up(rows, block[0]), round_up(columns, block[1])
-            part = _Part(term, self.size, shape, block)
+            part = _Part(loops, term, self.size, shape, block)
         self.size += round_up(math.prod(part.shape), LINE // self.dtype.itemsize)
         return part
 
@@ -101,93 +106,135 @@ class Sums:
     """Writes code that adds to `row`: make it before the loop over cells, and `finish` after."""
 
     def __init__(self, code: Code, layout: SumLayout, row: Pointer, lanes: int) -> None:
-        self.code = code
-        self.row = row
-        self.lanes = lanes
-        self.parts = [part for parts in layout.parts for part in parts]
-        outers = [part.term for part in self.parts if isinstance(part.term, Outer)]
-        samples = lanes * max((len(term.left) for term in outers), default=0)
-        self.period = max(1, _BUFFERED // samples) if outers else _IN_LANES
-        self.count = Variable(code, code.int(0).value)  # Vectors since the buffers were emptied.
-        self.buffers = [self._reserve(part) for part in self.parts]
-
-    def _reserve(self, part: _Part) -> list[tuple[Pointer, int]]:
-        """A term's buffers, each with the stride of its rows."""
-        code, dtype = self.code, self.row.dtype
-        if isinstance(part.term, Scatter):
-            count = len(part.term.updates) * self.lanes
-            return [(code.reserve(count, kind), self.lanes) for kind in (np.int32, dtype)]
-        if isinstance(part.term, Each):
-            shapes = [(part.shape[0], self.lanes)]
-        else:
-            samples = self.period * self.lanes * len(part.term.left)
-            shapes = [(part.shape[0], _odd(samples, dtype)), (samples, _odd(part.shape[1], dtype))]
-        buffers = [(code.reserve(rows * stride, dtype), stride) for rows, stride in shapes]
-        if isinstance(part.term, Each):
-            code.clear(buffers[0][0], math.prod(shapes[0]))
-        return buffers
+        kinds = {Each: _InLanes, Outer: _Products, Scatter: _Scattered}
+        parts = [part for parts in layout.parts for part in parts]
+        self.sums = [kinds[type(part.term)](part, row + part.start, lanes) for part in parts]
 
     def add(self, cells: Emitter, mask: Value | None = None) -> None:
         """Add one vector of cells, or the lanes of it that `mask` marks."""
-        code, lanes, dtype = self.code, self.lanes, self.row.dtype
-        if not self.parts:
-            return
+
+        def add_within(loops: tuple[Node, ...], emitter: Emitter) -> None:
+            inside = [s for s in self.sums if s.part.loops[: len(loops)] == loops]
+            for one in inside:
+                if one.part.loops == loops:
+                    one.add(emitter, mask)
+            deeper = (s.part.loops[: len(loops) + 1] for s in inside if s.part.loops != loops)
+            for path in dict.fromkeys(deeper):
+                emitter.loop(path[-1], functools.partial(add_within, path))
+
+        add_within((), cells)
+
+    def finish(self) -> None:
+        for one in self.sums:
+            one.flush()
+
+
+class _Sum:
+    """One term's way to its `totals`. Its buffers are emptied after `period` vectors of cells."""
+
+    period: int
+
+    def __init__(self, part: _Part, totals: Pointer, lanes: int) -> None:
+        self.part = part
+        self.term: Any = part.term
+        self.totals = totals
+        self.lanes = lanes
+        self.code = totals.code
+        self.count = Variable(self.code, self.code.int(0).value)
+
+    def add(self, cells: Emitter, mask: Value | None) -> None:
+        code, dtype = self.code, self.totals.dtype
         count = code.int(self.count.get())
+        zero = constant(0, dtype, self.lanes)
 
         def masked(node: Node) -> Value:
             value = convert(code, cells.vector(node), node.dtype, dtype)
-            return value if mask is None else code.select(mask, value, constant(0, dtype, lanes))
+            return value if mask is None else code.select(mask, value, zero)
 
-        for part, buffers in zip(self.parts, self.buffers, strict=True):
-            term = part.term
-            if isinstance(term, Each):
-                for i, node in enumerate(term.nodes):
-                    store(buffers[0][0] + i * lanes, masked(node), add=True)
-            elif isinstance(term, Outer):
-                self._buffer(term, buffers, count, masked)
-            else:
-                (indices, _), (values, _) = buffers
-                for i, (index, node) in enumerate(term.updates):
-                    store(indices + i * lanes, cells.vector(index))
-                    store(values + i * lanes, masked(node))
-                with code.loop(0, len(term.updates) * lanes) as i:
-                    store(self.row + part.start + indices[i], load(values + i), add=True)
+        self._put(cells, masked, count)
         self.count.set((count + 1).value)
         with code.if_then(count >= self.period - 1, likely=False):
-            self.finish()
+            self.flush()
 
-    def _buffer(
-        self,
-        term: Outer,
-        buffers: Sequence[tuple[Pointer, int]],
-        count: Int,
-        masked: Callable[[Node], Value],
-    ) -> None:
-        (left, left_stride), (right, right_stride) = buffers
-        for m, (xs, ys) in enumerate(zip(term.left, term.right, strict=True)):
-            sample = (count * len(term.left) + m) * self.lanes
-            column, rows = left + sample, right + sample * right_stride
+    def flush(self) -> None:
+        self._empty(self.code.int(self.count.get()))
+        self.count.set(self.code.int(0).value)
+
+    def _put(self, cells: Emitter, masked: Callable[[Node], Value], count: Int) -> None:
+        raise NotImplementedError
+
+    def _empty(self, count: Int) -> None:
+        raise NotImplementedError
+
+
+class _InLanes(_Sum):
+    period = 256
+
+    def __init__(self, part: _Part, totals: Pointer, lanes: int) -> None:
+        super().__init__(part, totals, lanes)
+        self.buffer = self.code.reserve(part.shape[0] * lanes, totals.dtype)
+        self.code.clear(self.buffer, part.shape[0] * lanes)
+
+    def _put(self, cells: Emitter, masked: Callable[[Node], Value], count: Int) -> None:
+        for i, node in enumerate(self.term.nodes):
+            store(self.buffer + i * self.lanes, masked(node), add=True)
+
+    def _empty(self, count: Int) -> None:
+        with self.code.loop(0, self.part.shape[0]) as i:
+            at = self.buffer + i * self.lanes
+            store(self.totals + i, _sum_of_lanes(self.code, load(at, self.lanes)), add=True)
+            store(at, constant(0, at.dtype, self.lanes))
+
+
+class _Scattered(_Sum):
+    period = 4
+
+    def __init__(self, part: _Part, totals: Pointer, lanes: int) -> None:
+        super().__init__(part, totals, lanes)
+        self.each = len(self.term.updates) * lanes
+        self.indices = self.code.reserve(self.period * self.each, np.int32)
+        self.values = self.code.reserve(self.period * self.each, totals.dtype)
+
+    def _put(self, cells: Emitter, masked: Callable[[Node], Value], count: Int) -> None:
+        first = count * self.each
+        for i, (index, node) in enumerate(self.term.updates):
+            store(self.indices + first + i * self.lanes, cells.vector(index))
+            store(self.values + first + i * self.lanes, masked(node))
+
+    def _empty(self, count: Int) -> None:
+        with self.code.loop(0, count * self.each) as i:
+            store(self.totals + self.indices[i], load(self.values + i), add=True)
+
+
+class _Products(_Sum):
+    """The left factors wait with one row an entry, and the right ones with one row a cell."""
+
+    def __init__(self, part: _Part, totals: Pointer, lanes: int) -> None:
+        super().__init__(part, totals, lanes)
+        self.each = len(self.term.left) * lanes
+        self.period = max(1, _BUFFERED // self.each)
+        self.left = self._matrix(part.shape[0], self.period * self.each)
+        self.right = self._matrix(self.period * self.each, part.shape[1])
+
+    def _matrix(self, rows: int, columns: int) -> tuple[Pointer, int]:
+        stride = _odd(columns, self.totals.dtype)
+        return self.code.reserve(rows * stride, self.totals.dtype), stride
+
+    def _put(self, cells: Emitter, masked: Callable[[Node], Value], count: Int) -> None:
+        (left, left_stride), (right, right_stride) = self.left, self.right
+        for m, (xs, ys) in enumerate(zip(self.term.left, self.term.right, strict=True)):
+            first = count * self.each + m * self.lanes
+            column, rows = left + first, right + first * right_stride
             for i, node in enumerate(xs):
                 store(column + i * left_stride, masked(node))
             for j in range(0, len(ys), 4):
-                cells = [rows + (lane * right_stride + j) for lane in range(self.lanes)]
-                store_channels(cells, [masked(node) for node in ys[j : j + 4]])
+                starts = [rows + (lane * right_stride + j) for lane in range(self.lanes)]
+                store_channels(starts, [masked(node) for node in ys[j : j + 4]])
 
-    def finish(self) -> None:
-        """Move all that waits in buffers into the row."""
-        code, lanes = self.code, self.lanes
-        for part, buffers in zip(self.parts, self.buffers, strict=True):
-            totals = self.row + part.start
-            if isinstance(part.term, Outer):
-                samples = code.int(self.count.get()) * (len(part.term.left) * lanes)
-                shape = part.shape[0], part.shape[1]
-                add_outer_products(totals, shape, part.block, buffers[0], buffers[1], samples)
-            elif isinstance(part.term, Each):
-                with code.loop(0, part.shape[0]) as i:
-                    at = buffers[0][0] + i * lanes
-                    store(totals + i, _sum_of_lanes(code, load(at, lanes)), add=True)
-                    store(at, constant(0, at.dtype, lanes))
-        self.count.set(code.int(0).value)
+    def _empty(self, count: Int) -> None:
+        shape = self.part.shape[0], self.part.shape[1]
+        cells = count * self.each
+        add_outer_products(self.totals, shape, self.part.block, self.left, self.right, cells)
 
 
 def _odd(count: int, dtype: np.dtype) -> int:

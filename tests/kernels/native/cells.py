@@ -68,6 +68,15 @@ def layers(p, w):
     return lax.scan(lambda h, matrix: (jnp.tanh(h @ matrix), None), w.ravel(), p)[0][:2]
 
 
+def recurrent(p, w):
+    """The gradients of the matrix, the table and the window are all added to at each step."""
+
+    def step(i, h):
+        return jnp.tanh(h @ p["matrix"] + p["table"][jnp.argmax(h) + i] * w.ravel()[i % 12])
+
+    return lax.fori_loop(0, 40, step, w.ravel())[:2]
+
+
 def convolution(p, w):
     dims = ("NHWC", "HWIO", "NHWC")
     y = lax.conv_general_dilated(w[None], p, (2, 1), [(1, 0), (1, 1)], (1, 1), (1, 2), dims, 2)
@@ -106,6 +115,11 @@ CELLS = {
     ),
     "flat weights": (flat_weights, (1,), (normal(130), normal(19, 5))),
     "layers": (layers, (1,), (normal(3, 12, 12) / 3, normal(17, 4))),
+    "recurrent": (
+        recurrent,
+        (1,),
+        ({"matrix": normal(12, 12) / 5, "table": normal(52)}, normal(17, 4)),
+    ),
     "convolution": (convolution, (1, 1), (normal(2, 2, 2, 6), normal(2, 9, 4))),
     "noise": (noise, (1,), (0.7, ROW, np.arange(21, dtype=np.int32))),
     "integers": (integers, (1,), (0.5, COUNTS)),
