@@ -26,7 +26,7 @@ SIGNATURES = {
     "Rows.to_scipy": "(self)",
     "Rows.todense": "(self)",
     "apply_updates": "(params, updates)",
-    "batches": "(items, size, *, seed=None, sharding=None)",
+    "batches": "(items, size=None, *, seed=None, sharding=None, elements=None, item=None)",
     "check_grads": "(f, args, *, rtol=None, seed=0)",
     "checkpoint": (
         "(f=None, *, prevent_cse=True, policy=None, static_argnums=(), static_argnames=())"
@@ -53,7 +53,7 @@ SIGNATURES = {
     "one_hot": "(member, dtype=<class 'float'>)",
     "optimizer": "(tx)",
     "ordinal": "(member)",
-    "pack": "(items)",
+    "pack": "(items, *, like=None, item=None)",
     "scan": (
         "(body, init, xs=None, length=None, *, reverse=False, unroll=1, checkpoints=None, "
         "bits=None)"
@@ -62,6 +62,7 @@ SIGNATURES = {
     "seq.argmin": "(xs)",
     "seq.concat": "(xs, ys)",
     "seq.cumsum": "(xs)",
+    "seq.dense": "(fn, xs)",
     "seq.filter": "(keep, xs)",
     "seq.flatten": "(xss)",
     "seq.fold": "(fn, root, *, like)",

@@ -6,7 +6,7 @@ To read the code, begin with `_columns.py`, which says how lists are stored, and
 which works through a nested map. The modules fall in four groups:
 
     storage      _values, _casts, _hints, _columns, _to_columns, _from_columns, _from_lengths,
-                 _ragged, _pack, _batches
+                 _ragged, _pack, _like, _arrow, _loads, _shapes, _batches
     tracing      _scope, _roles, _batched, _collective, _slots, _custom_rules, _body, _purity
     functions    _forms, _zip, _map, _reduce, _running, _totals, _segment, _rearrange, _concat,
                  _order, _match, _scan
@@ -14,6 +14,7 @@ which works through a nested map. The modules fall in four groups:
 """
 
 from functad.seq._batches import batches as batches
+from functad.seq._dense import dense
 from functad.seq._fold import fold
 from functad.seq._map import map
 from functad.seq._match import match as match
@@ -35,6 +36,7 @@ __all__ = [
     "argmin",
     "concat",
     "cumsum",
+    "dense",
     "filter",
     "flatten",
     "fold",

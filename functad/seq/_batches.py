@@ -1,77 +1,102 @@
 """`batches`: pack a data set once, and cut it into batches of at most three shapes.
 
-Every new shape compiles the training step again, and every padding slot is wasted work. Each level
-of inner lists needs a capacity, so here a *shape* is one capacity for each level, and the *load* of
-an item or a batch is its number of elements at each level. Three shapes are chosen beforehand,
-from the loads of all items, and a batch gets the smallest that holds it.
+Every new shape compiles the training step again, and every padding slot is wasted work. So three
+shapes are chosen beforehand (see `_shapes.py`) from the loads of all items (see `_loads.py`), and a
+batch gets the first that holds it.
 """
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from functad.seq._columns import Array, Lists, is_lists, pick
+from functad.seq import _shapes
+from functad.seq._columns import Array, Lists, pick
+from functad.seq._hints import Hint
+from functad.seq._loads import Level, levels
+from functad.seq._pack import Items, read
 from functad.seq._ragged import Ragged, on_device, ragged
-from functad.seq._to_columns import as_sequence, columns_of
 from functad.tree import PyTree, flatten
 
-_ROOM = 1.08  # The smallest shape of a shuffled pass, over the mean load of a batch.
-_CANDIDATES = 64  # How many cuts, or items to swap, a search tries. Its cost is the square of this.
+_SAMPLE = 256  # The shapes of shuffled passes are fitted to this many batches,
+_PASSES = 32  # from at most this many passes.
 
 
 def batches(
-    items: Iterable[PyTree],
-    size: int,
+    items: Items,
+    size: int | None = None,
     *,
     seed: int | None = None,
     sharding: NamedSharding | None = None,
+    elements: int | None = None,
+    item: Hint = None,
 ) -> "Batches":
     """Pack `items` once, and return an iterable of `Ragged` batches in at most three shapes.
 
     It has `len`, and each pass gives every item once; the last batch may be short.
 
     Args:
-        items: A list of structs, as for `fd.pack`.
+        items: A list of structs, or Arrow data, as for `fd.pack`.
         size: Items in a batch.
-        seed: Shuffles each pass anew, then swaps some items between batches so that most fit a
-            capacity near the mean. `.epoch(n)` gives pass `n` again. Without a seed the order is
-            that of `items`.
+        seed: Shuffles each pass anew. With `size`, some items are then swapped between batches so
+            that most fit a capacity near the mean. `.epoch(n)` gives pass `n` again. Without a seed
+            the order is that of `items`.
         sharding: Splits each batch over the mesh axes that its first entry names. Each device gets
             whole items, chosen to balance the work, so their order within a batch changes.
+        elements: In place of `size`: a batch takes as many items as keep each of its list columns
+            within this many elements. With a seed, the number of batches may then differ between
+            passes, and `len` is that of the next one.
+        item: The type of a row of Arrow data, as for `fd.pack`.
 
     >>> [fd.unpack(batch) for batch in fd.batches([[1.0], [2.0, 3.0], []], 2)]
     [[[1.0], [2.0, 3.0]], [[]]]
+    >>> [fd.unpack(batch) for batch in fd.batches([[1.0], [2.0, 3.0], []], elements=2)]
+    [[[1.0]], [[2.0, 3.0], []]]
     """
-    if not isinstance(size, int | np.integer) or size < 1:
-        raise ValueError(f"The batch size is {size!r}. Give an integer of 1 or more.")
-    return Batches(as_sequence(items, "items"), int(size), seed, sharding)
+    if (size is None) == (elements is None):
+        raise ValueError("fd.batches needs `size` or `elements`, and takes only one of them.")
+    for name, limit in (("The batch size", size), ("`elements`", elements)):
+        if limit is not None and (not isinstance(limit, int | np.integer) or limit < 1):
+            raise ValueError(f"{name} is {limit!r}. Give an integer of 1 or more.")
+    return Batches(*read(items, item), size, elements, seed, sharding)
 
 
 class Batches:
     """The batches of a data set. Each iteration over it is a new pass."""
 
     def __init__(
-        self, items: Sequence[PyTree], size: int, seed: int | None, sharding: NamedSharding | None
+        self,
+        values: PyTree,
+        count: int,
+        size: int | None,
+        elements: int | None,
+        seed: int | None,
+        sharding: NamedSharding | None,
     ) -> None:
-        self._values, self._count = columns_of(items) if len(items) else (None, 0)
-        self._size = min(size, max(self._count, 1))
+        self._values = values
+        self._count = count
+        self._elements = elements
         self._seed = seed
         self._passes = 0
         self._sharding, self._shards = _split(sharding)
-        self._slots = -(-self._size // self._shards)  # For the items of one shard.
-        levels = list(_loads(self._values, np.arange(self._count + 1)))
-        self._loads = np.array(levels, np.int64).reshape(len(levels), self._count).T
-        self._mean = np.maximum(self._loads.sum(0) / max(self._count, 1), 1e-9)
-        if self._count:
-            self._shapes = self._shapes_in_order() if seed is None else self._shapes_shuffled()
+        found = list(levels(values, np.arange(count + 1)))
+        self._loads = _by_item([level.loads() for level in found], count)
+        self._longest = _by_item([level.longest() for level in found], count)
+        self._mean = np.maximum(self._loads.sum(0) / max(count, 1), 1e-9)
+        if elements and count:
+            size = _most_items(found, self._loads, elements)
+        self._size = max(min(int(size or 1), count), 1)  # The most items in a batch.
+        self._slots = -(-self._size // self._shards)  # The most items in a shard.
+        if count:
+            self._choose_shapes()
 
     def __len__(self) -> int:
-        return -(-self._count // self._size)
+        return len(self.epoch(self._passes))
 
     def __iter__(self) -> Iterator[Ragged]:
         self._passes += 1
@@ -81,48 +106,72 @@ class Batches:
         """Pass `n`, counting from 0. It does not change which pass plain iteration gives next."""
         return Epoch(self, n)
 
+    def _order(self, n: int) -> np.ndarray:
+        if self._seed is None:
+            return np.arange(self._count)
+        return np.random.default_rng([self._seed, n]).permutation(self._count)
+
+    def _starts(self, n: int) -> Sequence[int]:
+        """Where each batch begins in the order of pass `n`."""
+        if not self._elements:
+            return range(0, self._count, self._size)
+        totals = np.cumsum(np.pad(self._loads[self._order(n)].T, ((0, 0), (1, 0))), axis=1)
+        starts = [0]
+        while starts[-1] < self._count:
+            ends = (x.searchsorted(x[starts[-1]] + self._elements, "right") - 1 for x in totals)
+            starts.append(int(min(ends)))
+        return starts[:-1]
+
     def _plan(self, n: int) -> Iterator[list[np.ndarray]]:
         """For each batch of pass `n`, the items of each shard."""
-        order = np.arange(self._count)
-        if self._seed is not None:
-            order = np.random.default_rng([self._seed, n]).permutation(order)
+        order = self._order(n)
+        if self._seed is not None and not self._elements:
             self._even_out(order)
-        return (self._deal(order[i : i + self._size]) for i in range(0, self._count, self._size))
+        spans = itertools.pairwise([*self._starts(n), self._count])
+        return (self._deal(order[start:stop]) for start, stop in spans)
 
     def _work(self, loads: np.ndarray) -> np.ndarray:
         """One number for each load, in which every level counts by its mean."""
         return (loads / self._mean).sum(-1)
 
-    def _shapes_in_order(self) -> np.ndarray:
-        """Every batch is known. Sort them by load, and cut that order where it wastes least."""
-        loads = np.array([self._heaviest(shards) for shards in self._plan(0)])
-        shapes = _aligned(np.maximum.accumulate(loads[np.argsort(self._work(loads))]))
-        last = len(shapes) - 1
-        cuts = np.unique(np.linspace(0, last, _CANDIDATES).astype(int))
-        low, high = np.meshgrid(cuts, cuts, indexing="ij")
-        cost = self._work(shapes)
-        total = cost[low] * (low + 1) + cost[high] * (high - low) + cost[last] * (last - high)
-        i, j = np.unravel_index(np.argmin(np.where(low <= high, total, np.inf)), total.shape)
-        return shapes[[cuts[i], cuts[j], last]]
+    def _choose_shapes(self) -> None:
+        longest = self._longest.max(0)
+        bounds = len(longest)
+        if self._seed is None:  # Every batch is known.
+            needs = self._rounded(np.array([self._needs(shards) for shards in self._plan(0)]))
+            self._shapes = _shapes.covering(needs, needs.max(0), bounds)
+            return
+        capacities = _shapes.shuffled_capacities(self._loads, self._slots)
+        self._shapes = np.array([[self._slots, *each, *longest] for each in capacities])
+        plans = itertools.chain.from_iterable(map(self._plan, range(_PASSES)))
+        needs = np.array([self._needs(shards) for shards in itertools.islice(plans, _SAMPLE)])
+        if self._elements:
+            worst = self._rounded(self._shapes[2])
+            self._shapes = _shapes.covering(self._rounded(needs), worst, bounds)
+        else:
+            self._shapes = _shapes.with_tight_bounds(self._shapes, needs, bounds)
 
-    def _shapes_shuffled(self) -> np.ndarray:
-        """A shape for the usual batch, one for a batch with a large item, and one for any."""
-        worst = np.sort(self._loads, axis=0)[-self._slots :].sum(0)
-        usual = self._mean * self._slots * _ROOM
-        large = np.maximum(1.3 * usual, usual + self._loads.max(0))
-        # Where one item outweighs a whole batch, the middle shape is better spent on common sizes.
-        large = np.minimum(large, np.maximum(2 * usual, np.sqrt(usual * worst)))
-        return _aligned(np.minimum([usual, large, worst], worst))
+    def _rounded(self, needs: np.ndarray) -> np.ndarray:
+        """Shapes that hold these needs."""
+        slots, loads, longest = np.split(needs, [1, 1 + self._loads.shape[1]], axis=-1)
+        loads = _shapes.aligned(loads)
+        if self._elements:
+            slots = np.minimum(_shapes.aligned(slots), self._slots)
+            loads = np.minimum(loads, self._elements)
+        else:
+            slots = np.full_like(slots, self._slots)
+        return np.concatenate([slots, loads, longest], axis=-1)
 
     def _even_out(self, order: np.ndarray) -> None:
         """Swap items between overfull batches and the emptiest ones, in place."""
         starts = np.arange(0, self._count, self._size)
         if len(starts) < 2 or not self._loads.size:
             return
+        capacities = self._shapes[0, 1 : 1 + self._loads.shape[1]]
         # In units of the smallest shape, so that a batch is overfull above 1.
-        loads = self._loads / (self._shapes[0] * self._size / self._slots)
+        loads = self._loads / (capacities * self._size / self._slots)
         fill = np.add.reduceat(loads[order], starts)
-        reach = min(self._size, _CANDIDATES)
+        reach = min(self._size, _shapes.CANDIDATES)
         for _ in range(8):
             ranked = np.argsort(fill.max(1), kind="stable")
             for full, empty in zip(ranked[::-1], ranked[: len(ranked) // 2], strict=False):
@@ -141,22 +190,27 @@ class Batches:
         """Give each item, heaviest first, to the lightest shard that has a slot left."""
         if self._shards == 1:
             return [batch]
-        weights = 1 + self._work(self._loads[batch]) * self._slots
+        slots = -(-len(batch) // self._shards) if self._elements else self._slots
+        weights = 1 + self._work(self._loads[batch]) * slots
         totals = np.zeros(self._shards)
         shards: list[list[int]] = [[] for _ in range(self._shards)]
         for i in np.argsort(-weights, kind="stable"):
             k = np.argmin(totals)
             shards[k].append(i)
-            totals[k] += weights[i] if len(shards[k]) < self._slots else np.inf
+            totals[k] += weights[i] if len(shards[k]) < slots else np.inf
         return [batch[sorted(shard)] for shard in shards]
 
-    def _heaviest(self, shards: list[np.ndarray]) -> np.ndarray:
-        """The load that a batch's shape must hold, since all its shards have the same one."""
-        return np.max([self._loads[shard].sum(0) for shard in shards], axis=0)
+    def _needs(self, shards: list[np.ndarray]) -> np.ndarray:
+        """What a batch's shape must hold, since all its shards have the same one."""
+
+        def of_shard(items: np.ndarray) -> np.ndarray:
+            longest = self._longest[items].max(0, initial=0)
+            return np.concatenate([[len(items)], self._loads[items].sum(0), longest])
+
+        return np.maximum.reduce([of_shard(items) for items in shards])
 
     def _batch(self, shards: list[np.ndarray]) -> Ragged:
-        load = self._heaviest(shards)
-        shape = next(shape for shape in self._shapes if np.all(load <= shape)).tolist()
+        shape = self._shapes[np.argmax((self._needs(shards) <= self._shapes).all(1))].tolist()
         parts = [self._in_shape(items, shape) for items in shards]
         if self._sharding is None:
             return ragged(parts[0])  # jit takes NumPy arrays faster than device_put does.
@@ -165,13 +219,14 @@ class Batches:
         return on_device(dataclasses.replace(stacked, sharded=True), self._sharding)
 
     def _in_shape(self, items: np.ndarray, shape: list[int]) -> Lists:
-        capacities = iter(shape)
+        bounds = self._longest.shape[1]
+        sizes = zip(shape[1:], shape[len(shape) - bounds :], strict=False)
 
         def next_level(old: Lists, lengths: Array) -> tuple[int, int]:
-            capacity = next(capacities)
-            return capacity, max(min(capacity, old.longest), 1)
+            capacity, longest = next(sizes)
+            return capacity, max(min(capacity, longest), 1)
 
-        return pick(self._values, items, self._slots, next_level)
+        return pick(self._values, items, shape[0], next_level)
 
 
 @dataclasses.dataclass
@@ -182,23 +237,27 @@ class Epoch:
     _number: int
 
     def __len__(self) -> int:
-        return len(self._batches)
+        return len(self._batches._starts(self._number))
 
     def __iter__(self) -> Iterator[Ragged]:
         return map(self._batches._batch, self._batches._plan(self._number))
 
 
-def _loads(values: PyTree, bounds: np.ndarray) -> Iterator[np.ndarray]:
-    """Each item's number of elements at each level, in the order that `gather` meets the levels."""
-    for lists in filter(is_lists, flatten(values, is_lists)[0]):
-        inner = lists.offsets[bounds]
-        yield np.diff(inner)
-        yield from _loads(lists.values, inner)
+def _by_item(columns: list[np.ndarray], count: int) -> np.ndarray:
+    return np.array(columns, np.int64).reshape(len(columns), count).T.copy()
 
 
-def _aligned(loads: np.ndarray) -> np.ndarray:
-    """Rounded up to multiples of 8."""
-    return np.maximum(-(-np.ceil(loads).astype(np.int64) // 8) * 8, 8)
+def _most_items(found: list[Level], loads: np.ndarray, elements: int) -> int:
+    """A bound on the number of items in a batch of this many `elements`."""
+    if not found:
+        raise ValueError("These items hold no lists, so `elements` limits nothing. Give `size`.")
+    if loads.max() > elements:
+        row, level = np.argwhere(loads > elements)[0]
+        raise ValueError(
+            f"items[{row}]{found[level].path} has {loads[row, level]} elements, which is more than "
+            f"elements={elements}. Raise it to {loads.max()}, or split or drop such items."
+        )
+    return int((np.cumsum(np.sort(loads, axis=0), axis=0) <= elements).sum(0).min())
 
 
 def _stack(arrays: Sequence[Array]) -> Array:

@@ -25,7 +25,7 @@ from functad.seq._casts import Where, as_array, canonical, promotable
 from functad.seq._columns import Array, Lists, gather, is_key, lay_out
 from functad.seq._hints import Hint
 from functad.seq._links import linked_hints
-from functad.seq._trees import Root, mark_roots, tree_column
+from functad.seq._trees import Root, Tree, mark_roots, tree_column
 from functad.seq._values import Code, OpaqueList, Tagged, Text, ordinal, positions_of
 from functad.tree import (
     FREE,
@@ -60,7 +60,7 @@ def refuse_unless_items(items: object, name: str) -> None:
         gives, fix = "characters or bytes", "Put it in a list, or split it first"
     # pandas, Polars and Arrow tables share no class, and functad imports none of them.
     elif hasattr(cls, "columns") or hasattr(cls, "__dataframe__"):
-        gives, fix = "columns or their names", 'Pass its rows, as from frame.to_dict("records")'
+        gives, fix = "columns or their names", "Pack it first, with fd.pack"
     # To Python, whatever has `keys` is a mapping. But a pandas series iterates over its values.
     elif isinstance(items, Mapping) or (hasattr(cls, "keys") and getattr(items, "ndim", 0) != 1):
         gives, fix = "keys", "Pass a list of its values, or of one struct a row"
@@ -101,6 +101,23 @@ def columns_of(items: Iterable[PyTree], name: str = "items") -> tuple[PyTree, in
     except RecursionError:
         refuse_cycle(items, name)
         raise
+
+
+def absent_column(hint: Hint) -> PyTree:
+    """A column with no slots, or `None` if the annotation does not say what it looks like."""
+    try:
+        return _column([], hint, lambda _: "item")
+    except _Unknown:
+        return None
+
+
+def case_of(column: PyTree) -> type:
+    """The case of a union that this column would be."""
+    if isinstance(column, Lists):
+        return float if column.kind is np.ndarray else column.kind
+    if isinstance(column, Tree):
+        return Root
+    return column.cls if isinstance(column, Code | Text) else _family(type(column))  # type: ignore
 
 
 def _family(cls: type) -> type:

@@ -152,10 +152,17 @@ class Text(Opaque):
     @staticmethod
     def encode(strings: Sequence[str]) -> "Text":
         encoded = [s.encode(errors="surrogatepass") for s in strings]
-        longest = max(map(len, encoded), default=0)
-        width = 1 << (max(longest, 16) - 1).bit_length()  # A power of two, so that few occur.
-        data = b"".join([s.ljust(width, _FILL) for s in encoded])
-        return Text(np.frombuffer(data, np.uint8).reshape(-1, width))
+        lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
+        return Text.from_bytes(np.frombuffer(b"".join(encoded), np.uint8), lengths)
+
+    @staticmethod
+    def from_bytes(utf8: np.ndarray, lengths: np.ndarray) -> "Text":
+        """The column of strings that lie end to end in `utf8`."""
+        # A power of two, so that few widths occur.
+        width = 1 << (int(lengths.max(initial=16)) - 1).bit_length()
+        rows = np.full((len(lengths), width), _FILL[0], np.uint8)
+        rows[np.arange(width) < lengths[:, None]] = utf8
+        return Text(rows)
 
     def widened(self, width: int) -> "Text":
         """The same column of strings, in rows of `width` bytes."""

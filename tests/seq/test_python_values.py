@@ -106,6 +106,9 @@ def test_every_function_takes_python_values():
         )
 
 
+PACKERS = [fd.pack, lambda xs: fd.batches(xs, 2)]
+
+
 def not_lists():
     frame = pytest.importorskip("pandas").DataFrame({0: [1.0, 2.0, 3.0], 1: [4.0, 5.0, 6.0]})
     mappings = [{0: 1.0}, types.MappingProxyType({0: 1.0}), collections.UserDict({0: 1.0})]
@@ -115,8 +118,7 @@ def not_lists():
 @pytest.mark.parametrize(
     "use",
     [
-        fd.pack,
-        lambda xs: fd.batches(xs, 2),
+        *PACKERS,
         lambda xs: seq.map(abs, xs),
         lambda xs: seq.scan(lambda c, x: (c, x), 0, xs),
         lambda xs: seq.flatten([xs]),
@@ -127,7 +129,7 @@ def not_lists():
     ],
 )
 def test_a_thing_whose_iteration_is_not_its_items_is_refused(use):
-    for thing in not_lists():
+    for thing in not_lists()[use in PACKERS :]:  # These read a data frame by its columns.
         with pytest.raises(TypeError, match=f"is a {type(thing).__name__}, .*not its items"):
             use(thing)
 
