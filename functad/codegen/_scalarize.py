@@ -13,7 +13,7 @@ import jax
 import jax.core
 import numpy as np
 
-from functad.codegen import _control, _elementwise, _indexing, _products, _random, _windows
+from functad.codegen import _control, _elementwise, _indexing, _linalg, _products, _random, _windows
 from functad.codegen._elementwise import add, equal, is_nan, less, maximum, minimum, multiply
 from functad.codegen._graph import BOOL, Graph, Node, Unsupported, array, lacking, total
 from functad.codegen._values import Terms, Value, View, check_size, dense, moved, plus
@@ -270,6 +270,7 @@ _ANY_FORM: dict[str, Callable[..., Any]] = {
     "dot_general": _products.dot_general,
     "conv_general_dilated": _windows.convolution,
     **{name: _with_body(rule) for name, rule in _random.RULES.items()},
+    "custom_linear_solve": _with_body(_linalg.custom_linear_solve),
     "cond": _with_body(_control.cond),
     "scan": _with_body(_control.scan),
     "while": _with_body(_control.while_loop),
@@ -277,6 +278,7 @@ _ANY_FORM: dict[str, Callable[..., Any]] = {
 
 _RULES: dict[str, Callable[..., Any]] = {
     **{name: _each(fun) for name, fun in _elementwise.RULES.items()},
+    **_linalg.RULES,
     "iota": _iota,
     "bitcast_convert_type": _bitcast,
     "empty": _empty,

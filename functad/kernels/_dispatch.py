@@ -76,16 +76,16 @@ def choose(spec: Pass, platform: str, padded: tuple[int, ...] = ()) -> Any:
 def _backend_name(spec: Pass, platform: str) -> str:
     if spec.backend != "auto":
         return spec.backend
-    return {"cpu": "native" if _has_llvm() else "xla", "cuda": "pallas"}.get(platform, "xla")
+    return {"cpu": "native" if has_llvm() else "xla", "cuda": "pallas"}.get(platform, "xla")
 
 
 @functools.cache
-def _has_llvm() -> bool:
+def has_llvm() -> bool:
     """Cached, so that a system without native kernels is warned only once."""
     try:
         importlib.import_module("functad.codegen.native").host()
     except Unsupported as error:
-        warn(f"Stencils run on XLA, which is slower: {error}.")
+        warn(f"Stencils and particle kernels run on XLA, which is slower: {error}.")
         return False
     return True
 

@@ -55,7 +55,9 @@ def _lower(platform: str, ctx: Any, *values: Any, spec: Pass) -> Any:
         ctx = ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
         if several:
             run, module = _sharding.run_auto, ctx.module_context
-            ctx = ctx.replace(module_context=module.replace(axis_context=_named(context, mesh)))
+            ctx = ctx.replace(
+                module_context=module.replace(axis_context=with_devices(context, mesh))
+            )
     return mlir.lower_fun(lambda *xs: run(spec, platform, *xs), True)(ctx, *values)
 
 
@@ -63,7 +65,7 @@ def _is_export(ctx: Any) -> bool:
     return ctx.module_context.lowering_parameters.for_export
 
 
-def _named(context: Any, mesh: Any) -> Any:
+def with_devices(context: Any, mesh: Any) -> Any:
     """The context that `custom_partitioning` needs, which has devices and a mesh.
 
     JAX supplies devices only to programs in which it saw that primitive before lowering. They

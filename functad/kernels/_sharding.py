@@ -42,7 +42,7 @@ class Split:
         """Follow the operands, the first one winning. Shared leaves and channels are not split."""
         names: dict[str, tuple[str, ...]] = {}
         for i, x in enumerate(operands):
-            for axis, entry in zip(spec.operand_axes(i), _mesh_axes(x), strict=False):
+            for axis, entry in zip(spec.operand_axes(i), mesh_axes(x), strict=False):
                 over = entry if isinstance(entry, tuple) else (entry,) * (entry is not None)
                 if over and axis not in names and not set(over) & {*sum(names.values(), ())}:
                     names[axis] = over
@@ -113,7 +113,7 @@ def _padded_axes(cell: Cell, over: Sequence[tuple[str, ...]]) -> tuple[int, ...]
     return tuple(split)
 
 
-def _mesh_axes(x: Any) -> tuple[Any, ...]:
+def mesh_axes(x: Any) -> tuple[Any, ...]:
     spec = tuple(getattr(x.sharding, "spec", ()))
     return spec + (None,) * (len(x.shape) - len(spec))
 
@@ -130,7 +130,7 @@ def result_shardings(spec: Pass, avals: Sequence[Any]) -> list[NamedSharding]:
     split = Split.of(spec, avals)
     specs = split.result_specs()
     if spec.backward:
-        own = lambda i: _mesh_axes(avals[i])[sum(marks[i] for marks in spec.mapped) :]
+        own = lambda i: mesh_axes(avals[i])[sum(marks[i] for marks in spec.mapped) :]
         specs = [PartitionSpec(*split.partition(spec.batch_axes), *own(i)) for i in spec.sources]
     return [NamedSharding(mesh, each) for each in specs]
 
@@ -167,7 +167,7 @@ def run_auto(spec: Pass, platform: str, *operands: Any) -> list[Any]:
         # The caller's mesh is still in context, and its `Explicit` axes mean nothing in a block.
         def block(*xs: Any) -> tuple[Any, ...]:
             with jax.sharding.use_abstract_mesh(NO_MESH):
-                return _without_source_lines(functools.partial(split.run_block, mesh, platform), xs)
+                return without_source_lines(functools.partial(split.run_block, mesh, platform), xs)
 
         return mesh, block, place(split.result_specs()), place(split.operand_specs(len(operands)))
 
@@ -183,7 +183,7 @@ def run_auto(spec: Pass, platform: str, *operands: Any) -> list[Any]:
     return list(whole(*operands))
 
 
-def _without_source_lines(fun: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, ...]:
+def without_source_lines(fun: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, ...]:
     """`fun(*args)`, as equations that remember no line of Python.
 
     XLA compiles a block as a module of its own, and copies its instructions into the program

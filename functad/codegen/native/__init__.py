@@ -18,13 +18,23 @@ from functad.codegen.native._code import (
     Index,
     Int,
     Pointer,
+    Value,
     Variable,
     constant,
     held_as,
+    register_type,
     round_up,
 )
 from functad.codegen.native._emit import Emitter
-from functad.codegen.native._memory import Cells, load, load_channels, store, store_channels
+from functad.codegen.native._memory import (
+    Cells,
+    concatenated,
+    load,
+    load_channels,
+    store,
+    store_channels,
+    transposed,
+)
 from functad.codegen.native._runtime import Kernel, assembly, compilations, compile_kernel
 from functad.codegen.native._sums import SumLayout, Sums
 
@@ -42,10 +52,12 @@ __all__ = [
     "SumLayout",
     "Sums",
     "Target",
+    "Value",
     "Variable",
     "assembly",
     "compilations",
     "compile_kernel",
+    "concatenated",
     "constant",
     "convert",
     "held_as",
@@ -53,8 +65,10 @@ __all__ = [
     "load",
     "load_channels",
     "multiply_add",
+    "register_type",
     "round_up",
     "store",
     "store_channels",
+    "transposed",
     "use_target",
 ]

@@ -20,11 +20,11 @@ from functad.kernels._bounds import check_indices
 from functad.kernels._meshless import trace_without_mesh
 from functad.kernels._primitive import harmonize
 from functad.kernels.particles._primitive import transfer_p
-from functad.kernels.particles._transfer import Role, Shape, Transfer
+from functad.kernels.particles._transfer import Role, Shape, Transfer, with_constants
 from functad.tree import PyTree, describe, flatten, refuse_changes
 
 BOUNDARIES = ("zero", "wrap", "edge")
-BACKENDS = ("auto", "xla")
+BACKENDS = ("auto", "native", "xla")
 MAX_WINDOW = 2**16
 MAX_CELLS = 2**30  # Cells are numbered with 32 bits, and numbers past the last stand for "outside".
 
@@ -279,11 +279,12 @@ def _transfer(
     result = Role.PARTICLE if args[2:] else Role.GRID
     if result is Role.GRID:
         _check_windows(fun, traced, options.window)
-    roles = [Role.SHARED] * len(traced.closure) + roles
-    check_indices(traced.jaxpr, traced.closure, len(roles) - roles.count(Role.GRID))
+    check_indices(traced.jaxpr, traced.closure, len(traced.jaxpr.in_avals) - roles.count(Role.GRID))
+    jaxpr, closure = with_constants(traced.jaxpr, traced.closure)
+    roles = [Role.SHARED] * len(closure) + roles
     outputs = (result,) * len(traced.jaxpr.out_avals)
-    spec = Transfer(traced.jaxpr, tuple(roles), outputs, grid=grid, **vars(options))
-    operands = harmonize([corners, *traced.closure, *leaves])
+    spec = Transfer(jaxpr, tuple(roles), outputs, grid=grid, **vars(options))
+    operands = harmonize([corners, *closure, *leaves])
     return traced.out.unflatten(transfer_p.bind(*operands, spec=spec))
 
 

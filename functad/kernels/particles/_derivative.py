@@ -38,7 +38,7 @@ from functad.core import (
 from functad.kernels._meshless import NO_MESH
 from functad.kernels._primitive import harmonize
 from functad.kernels.particles._primitive import pruned, transfer_p
-from functad.kernels.particles._transfer import Role, Transfer
+from functad.kernels.particles._transfer import Role, Transfer, with_constants
 
 
 class _Operand(NamedTuple):
@@ -59,7 +59,7 @@ def _run(
     """Bind a transfer of this jaxpr, on the grid of `like`."""
     if not outputs:
         return []
-    jaxpr, consts = compat.open_constants(jaxpr)
+    jaxpr, consts = with_constants(*compat.open_constants(jaxpr))
     corners, *inputs = operands
     inputs[:0] = [_Operand(x, Role.SHARED, (False,) * len(like.mapped)) for x in consts]
     spec = dataclasses.replace(
@@ -74,6 +74,10 @@ def _run(
     return transfer_p.bind(*harmonize(values), spec=spec)
 
 
+def _derived(spec: Transfer) -> Transfer:
+    return dataclasses.replace(spec, primal=spec.primal or spec.jaxpr)
+
+
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, spec: Transfer) -> tuple[list, list]:
     tangents = nonzero(tangents)
     moving = [x is not None for x in tangents]
@@ -82,7 +86,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, spec: Transfer) -
     operands = _operands(spec, primals)
     outs = _run(spec, jvp.primal_part(spec.jaxpr), operands, spec.outputs)
     slopes = _run(
-        dataclasses.replace(spec, primal=spec.primal or spec.jaxpr),
+        _derived(spec),
         without_dead_code(jvp.jaxpr, [False] * len(outs) + [True] * sum(jvp.moved)),
         [*operands, *compress(_operands(spec, tangents), moving)],
         list(compress(spec.outputs, jvp.moved)),
@@ -121,7 +125,7 @@ def _transpose(cotangents: Sequence[Any], *values: Any, spec: Transfer) -> list[
     pairs = compress(zip(cotangents, spec.outputs, strict=True), given)
     seeds = [_Operand(x, role, (True,) * len(spec.mapped)) for x, role in pairs]
     found = _run(
-        dataclasses.replace(spec, primal=None),
+        _derived(spec),
         _transposed(spec.jaxpr, linear[1:], given),
         [*compress(operands, [not x for x in linear]), *seeds],
         [x.role for x in wanted],

@@ -15,7 +15,7 @@ from jax.extend import core
 from jax.interpreters import batching, mlir, partial_eval
 
 from functad.core import Flags, compat, compiled, refuse_custom_vjp, to_front
-from functad.kernels._primitive import _named
+from functad.kernels._primitive import with_devices
 from functad.kernels._sharding import mesh_of
 from functad.kernels.particles import _dispatch, _sharding
 from functad.kernels.particles._transfer import Transfer
@@ -33,7 +33,7 @@ def pruned(spec: Transfer, used: Sequence[bool]) -> tuple[Transfer, Flags]:
     needed = (True, *read)
     smaller = dataclasses.replace(
         spec,
-        jaxpr=compat.closed(jaxpr),
+        jaxpr=core.ClosedJaxpr(jaxpr, spec.jaxpr.consts),
         inputs=tuple(compress(spec.inputs, read)),
         outputs=tuple(compress(spec.outputs, used)),
         mapped=tuple(tuple(compress(marks, needed)) for marks in spec.mapped),
@@ -67,7 +67,7 @@ def _lower(platform: str, ctx: Any, *values: Any, spec: Transfer) -> Any:
     context = ctx.module_context.axis_context
     mesh = mesh_of(ctx.avals_in)
     several = isinstance(context, mlir.ShardingContext) and context.num_devices > 1
-    run = _dispatch.choose(spec, platform)
+    run = _dispatch.choose(spec, platform, ctx.module_context.lowering_parameters.for_export)
     if mesh.explicit_axes and not (several and mesh.auto_axes):
         run = functools.partial(_sharding.run_explicit, run, spec)
     else:
@@ -75,7 +75,7 @@ def _lower(platform: str, ctx: Any, *values: Any, spec: Transfer) -> Any:
         ctx = ctx.replace(avals_in=_plain(ctx.avals_in), avals_out=_plain(ctx.avals_out))
         if several:
             run = functools.partial(_sharding.run_auto, run, spec)
-            module = ctx.module_context.replace(axis_context=_named(context, mesh))
+            module = ctx.module_context.replace(axis_context=with_devices(context, mesh))
             ctx = ctx.replace(module_context=module)
     return mlir.lower_fun(run, True)(ctx, *values)
 

@@ -19,7 +19,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from functad.core import widen
 from functad.kernels._meshless import NO_MESH
-from functad.kernels._sharding import _mesh_axes, _without_source_lines, mesh_of
+from functad.kernels._sharding import mesh_axes, mesh_of, without_source_lines
 from functad.kernels.particles._transfer import PARTICLES, Axes, Role, Transfer
 
 Run = Callable[..., Sequence[Array]]
@@ -38,9 +38,7 @@ class _Split:
         """Follow the operands, the first one winning. An axis with uneven blocks stays whole."""
         names: dict[str, tuple[str, ...]] = {}
         for i, x in enumerate(operands):
-            for axis, entry, size in zip(
-                spec.operand_axes(i), _mesh_axes(x), x.shape, strict=False
-            ):
+            for axis, entry, size in zip(spec.operand_axes(i), mesh_axes(x), x.shape, strict=False):
                 over = entry if isinstance(entry, tuple) else (entry,) * (entry is not None)
                 free = axis not in names and not set(over) & {*sum(names.values(), ())}
                 if over and free and size % math.prod(mesh.shape[name] for name in over) == 0:
@@ -99,7 +97,7 @@ def run_auto(run: Run, spec: Transfer, *operands: Array) -> list[Array]:
         # The caller's mesh is still in context, and its `Explicit` axes mean nothing in a block.
         def block(*xs: Array) -> tuple[Array, ...]:
             with jax.sharding.use_abstract_mesh(NO_MESH):
-                return _without_source_lines(functools.partial(split.run_block, run), xs)
+                return without_source_lines(functools.partial(split.run_block, run), xs)
 
         results = _placed(mesh, split.result_specs())
         return mesh, block, results, _placed(mesh, split.operand_specs())

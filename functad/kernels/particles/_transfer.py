@@ -15,17 +15,21 @@ So `to_grid`, `from_grid` and all their derivatives are this one operation, with
 import dataclasses
 import enum
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
+import numpy as np
 from jax.extend import core
 
-from functad.core import ByValue, Flags
+from functad.core import ByValue, Flags, snapshot
 
 Axes = tuple[str, ...]
 Shape = tuple[int, ...]
 
 PARTICLES = "particles"
 """The name of the axis along which the particles lie."""
+
+_SMALL = 512
 
 
 class Role(enum.Enum):
@@ -39,8 +43,8 @@ class Transfer(ByValue):
     """The parameter of the primitive.
 
     The operands are the corners, and then one array for each input of `jaxpr`, which is the
-    function of one particle and has no constants. Each `vmap`, outermost first, has an entry in
-    `mapped` that marks the operands to which it adds a leading axis. Every result has all those.
+    function of one particle. Each `vmap`, outermost first, has an entry in `mapped` that
+    marks the operands to which it adds a leading axis. Every result has all those.
     """
 
     jaxpr: core.ClosedJaxpr
@@ -51,7 +55,7 @@ class Transfer(ByValue):
     boundary: str
     backend: str
     mapped: tuple[Flags, ...] = ()
-    primal: core.ClosedJaxpr | None = None  # If `jaxpr` computes tangents: of which function.
+    primal: core.ClosedJaxpr | None = None  # If `jaxpr` is a derivative: of which function.
 
     @property
     def ndim(self) -> int:
@@ -89,3 +93,23 @@ class Transfer(ByValue):
 
     def __repr__(self) -> str:
         return f"Transfer(window={self.window}, grid={self.grid}, boundary={self.boundary!r})"
+
+
+def with_constants(
+    jaxpr: core.ClosedJaxpr, closure: Sequence[Any]
+) -> tuple[core.ClosedJaxpr, list[Any]]:
+    """For a jaxpr whose first inputs are `closure`: one that holds the small NumPy arrays itself.
+
+    These are mostly a window's offsets or an identity matrix. A compiler that knows their entries
+    finds the work that the cells of a window have in common. The other values remain inputs.
+    """
+    known = [isinstance(x, np.ndarray) and x.size <= _SMALL for x in closure]
+    others = [not flag for flag in known]
+    old = jaxpr.jaxpr
+    inputs = [*compress(old.invars, others), *old.invars[len(closure) :]]
+    info = old.debug_info.with_unknown_names()
+    new = core.Jaxpr(
+        [*compress(old.invars, known)], inputs, old.outvars, old.eqns, old.effects, info
+    )
+    constants = [snapshot(x) for x in compress(closure, known)]
+    return core.ClosedJaxpr(new, constants), list(compress(closure, others))

@@ -16,7 +16,7 @@ from tests.kernels.particles import reference
 from tests.kernels.particles.reference import random_corners
 from tests.kernels.reference import assert_close, normal, value_and_gradients
 
-BACKENDS = ["xla"]
+BACKENDS = ["xla", "native"]
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 
