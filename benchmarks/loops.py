@@ -9,12 +9,11 @@ import functools
 import itertools
 import pathlib
 import sys
-import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from _harness import machine, table, temp_bytes
+from _harness import machine, race, table, temp_bytes
 from jax import lax
 
 import functad as fd
@@ -90,23 +89,26 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=48, help="the side of the volume that is timed")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--rounds", type=int, default=3, help="in which the contenders take turns")
     args = parser.parse_args()
     print(machine())
     p = fd.tree.replace(mri.init(jax.random.key(0)), lambda p: p.labels, jnp.full(8, 0.1))
     image = jax.random.normal(jax.random.key(1), (args.size,) * 3)
-    rows, first = [], None
+    runs, memory, want = {}, {}, None
     for name, run, step in map(CONTENDERS.get, args.only):
         f = gradient(run, step)
-        memory = temp_bytes(f, p, jax.ShapeDtypeStruct((FULL,) * 3, "float32"))
-        compiled = f.lower(p, image).compile()
-        start = time.perf_counter()
-        found = np.concatenate([np.ravel(x) for x in fd.tree.leaves(compiled(p, image))])
-        seconds = time.perf_counter() - start
-        first = first or (found, memory, seconds)
+        memory[name] = temp_bytes(f, p, jax.ShapeDtypeStruct((FULL,) * 3, "float32"))
+        runs[name] = functools.partial(f.lower(p, image).compile(), p, image)
+        found = np.concatenate([np.ravel(x) for x in fd.tree.leaves(runs[name]())])
+        want = found if want is None else want
         # Rounding turns a decision here and there, so they agree closely but not exactly.
-        assert np.linalg.norm(found - first[0]) < 1e-3 * np.linalg.norm(first[0]), name
-        volumes = memory / (4 * FULL**3)
-        rows.append((name, memory / 1e6, volumes, memory / first[1], seconds, seconds / first[2]))
+        assert np.linalg.norm(found - want) < 1e-3 * np.linalg.norm(want), name
+    times = race(runs, rounds=args.rounds)
+    first = next(iter(runs))
+    rows = [
+        (name, m / 1e6, m / (4 * FULL**3), m / memory[first], t, t / times[first])
+        for (name, m), t in zip(memory.items(), times.values(), strict=True)
+    ]
     header = "", f"MB at {FULL}^3", "volumes", "ratio", f"s at {args.size}^3", "ratio"
     table(f"Value and gradient of {STEPS} steps", header, rows)
 

@@ -28,8 +28,8 @@ def weight(p, squared_distance, difference, exp=jnp.exp):
 
 def weighted_mean(p, x, neighbours, exp=jnp.exp):
     total = norm = 0
-    for squared_distance, y in zip(SQUARED_DISTANCE.ravel().tolist(), neighbours, strict=True):
-        w = weight(p, squared_distance, y - x, exp)
+    for (i, j), y in zip(box(2, 2), neighbours, strict=True):
+        w = weight(p, i * i + j * j, y - x, exp)
         total, norm = total + w * y, norm + w
     return total / norm
 

@@ -11,7 +11,8 @@ from ._plain import rolls, slices
 
 VELOCITIES = [(0, 0), (1, 0), (0, 1), (-1, 0), (0, -1), (1, 1), (-1, 1), (-1, -1), (1, -1)]
 C = np.array(VELOCITIES, np.float32)
-W = np.array([4 / 9] + [1 / 9] * 4 + [1 / 36] * 4, np.float32)
+WEIGHTS = [4 / 9] + [1 / 9] * 4 + [1 / 36] * 4
+W = np.array(WEIGHTS, np.float32)
 
 
 def cell(p, window):
@@ -37,7 +38,7 @@ def collide_planes(p, f):
     along = [0, ux, uy, -ux, -uy, ux + uy, uy - ux, -ux - uy, ux - uy]
     return [
         x + p["omega"] * (w * density * (rest + cu * (3 + 4.5 * cu)) - x)
-        for x, w, cu in zip(f, W.tolist(), along, strict=True)
+        for x, w, cu in zip(f, WEIGHTS, along, strict=True)
     ]
 
 
