@@ -1,6 +1,7 @@
 """Settle the tiles for a call, and keep the compiled programs for later calls."""
 
 import collections
+import dataclasses
 import functools
 import itertools
 import math
@@ -17,6 +18,7 @@ from functad.core import (
     evaluate,
     is_custom,
 )
+from functad.tiling import _workspace
 from functad.tiling._invocation import Invocation
 from functad.tiling._layout import Axis, cheapest, patch_shape, tile_count
 from functad.tiling._options import Options
@@ -88,23 +90,31 @@ def _sized(survey: Survey, choices: Sequence[Choice], sweep: Sweep) -> Plan:
         chosen = [choice._replace(axis=axis) for choice, axis in zip(choices, axes, strict=True)]
         return Plan(axes, survey.program(chosen), survey.failures)
 
+    def footprint(axes: tuple[Axis, ...], workspaces: float = 1.5) -> int:
+        return _footprint(build(axes), sweep, workspaces)
+
+    def within_budget(plan: Plan) -> Plan:
+        workspace = plan.memory_analysis(sweep).temp_size_in_bytes
+        piles_up = tile_count(plan.axes) > 1 and _workspace.is_kept(workspace)
+        return dataclasses.replace(plan, padded=True) if piles_up else plan
+
     memory = survey.options.memory
     if survey.options.tile:
-        if memory and (needed := _footprint(build(axes), sweep, kept=False)) > memory:
+        if memory and (needed := footprint(axes)) > memory:
             raise _too_little(survey, memory, needed, axes, "Give a smaller tile, or none")
-        return build(axes)
+        return within_budget(build(axes)) if memory else build(axes)
     memory = memory or DEFAULT_MEMORY
     streamed = _bytes(
         [port.type for port in (*sweep.inputs, *sweep.results) if port.kind is not Kind.SHARED]
     )
     guess = 5 * streamed / math.prod(axis.size for axis in axes) + 16 * 4**sweep.order
-    # What the allocator keeps is allowed for, but is no reason to refuse a call.
-    for kept in (True, False):
-        found, needed = _fit(
-            axes, memory, guess, lambda axes, kept=kept: _footprint(build(axes), sweep, kept=kept)
-        )
+    # XLA hands over a tile's results before it frees the workspace, so on a busy machine two may
+    # overlap for a moment. That is allowed for, but is no reason to refuse a call.
+    for workspaces in (2, 1.5):
+        measure = functools.partial(footprint, workspaces=workspaces)
+        found, needed = _fit(axes, memory, guess, measure)
         if needed <= memory:
-            return build(found)
+            return within_budget(build(found))
     fix = "Give more memory, or shorten the halo with fewer steps"
     raise survey.refusal or _too_little(survey, memory, needed, found, fix)
 
@@ -133,10 +143,10 @@ def _bytes(types: Sequence[jax.ShapeDtypeStruct]) -> int:
     return sum(x.size * x.dtype.itemsize for x in types)
 
 
-def _footprint(plan: Plan, sweep: Sweep, *, kept: bool) -> int:
+def _footprint(plan: Plan, sweep: Sweep, workspaces: float) -> int:
     """The most bytes in use while tiles are streamed through a program, on host and device.
 
-    With `kept`, that includes freed workspaces which the allocator is likely to hold on to.
+    `workspaces` is over 1, to leave room for scratch memory that XLA does not count.
     """
     types = plan.types(sweep)
     stats = plan.memory_analysis(sweep)
@@ -146,12 +156,7 @@ def _footprint(plan: Plan, sweep: Sweep, *, kept: bool) -> int:
     # A tile's inputs and their copy on the device, the next ones, and those as the file has them
     # (perhaps twice as wide). Then its results, and the last tile's with their copy on the host.
     streams = 5 * (_bytes(types) - shared) + 3 * stats.output_size_in_bytes
-    # Half as much again for the holes that freed buffers leave in the heap.
-    workspace = stats.temp_size_in_bytes * 3 // 2
-    if kept and jax.default_backend() == "cpu":
-        # glibc holds on to freed blocks of up to 32 MiB. Allow for three in all.
-        workspace += min(stats.temp_size_in_bytes, 32 << 20) * 3 // 2
-    return workspace + shared + streams
+    return int(workspaces * stats.temp_size_in_bytes) + shared + streams
 
 
 def _too_little(

@@ -2,9 +2,10 @@
 
 import concurrent.futures
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +14,23 @@ from jax import Array
 from jax.extend import core
 
 from functad.core import abstract, evaluate, wide
-from functad.tiling import _volumes
+from functad.tiling import _volumes, _workspace
 from functad.tiling._layout import Axis, Tile, patch_shape, tile_count, tiles
 from functad.tiling._sweeps import Kind, Port, Sweep
 from functad.tiling._volumes import Volume, Writer
+from functad.tree import PyTree
+
+
+class _Program(NamedTuple):
+    """`run(spare, inputs, where the patch starts, the tile's bounds in it)[0]` is a tile's results.
+
+    They are written over `spare`, the results of an earlier tile. New buffers would come from the
+    heap of whichever thread runs the tile, and each of those heaps would keep a few.
+    """
+
+    run: jax.stages.Wrapped
+    arguments: list[PyTree]  # The types of those after `spare`.
+    results: list[jax.ShapeDtypeStruct]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,20 +40,33 @@ class Plan:
     axes: tuple[Axis, ...]
     jaxpr: core.ClosedJaxpr  # See `Survey.program`.
     failures: list[str]  # The program's checks append their messages here.
-    _programs: dict[Sweep, Any] = dataclasses.field(default_factory=dict)
+    padded: bool = False  # See `_workspace.py`.
+    _programs: dict[Sweep, _Program] = dataclasses.field(default_factory=dict, init=False)
 
-    def program(self, sweep: Sweep) -> Any:
-        """Compiled: `(inputs, where the patch starts, the tile's bounds in it) -> results`."""
+    def program(self, sweep: Sweep) -> _Program:
+        if sweep in self._programs:
+            return self._programs[sweep]
         jaxpr = self.jaxpr
+        padded = self.padded
         cut = [n for n, axis in enumerate(self.axes) if axis.count > 1]
 
-        def _tile(inputs: list[Array], starts: Array, bounds: Array) -> list[Array]:
+        @jax.jit
+        def compute(inputs: list[Array], starts: Array, bounds: Array) -> list[Array]:
             def on_patch(own: list[Array]) -> list[Array]:
                 return evaluate(jaxpr, [*own, *(starts[n] for n in cut)])
 
             return sweep.on_tile(on_patch, bounds)(inputs)
 
-        return self._programs.setdefault(sweep, jax.jit(_tile))
+        def _tile(spare: list[Array], inputs: list[Array], starts: Array, bounds: Array) -> PyTree:
+            results = functools.partial(compute, inputs, starts, bounds)
+            return _workspace.padded(results, bounds[0, 1]) if padded else (results(), None)
+
+        rank = len(self.axes)
+        places = [jax.ShapeDtypeStruct(shape, "int32") for shape in ((rank,), (rank, 2))]
+        arguments = [self.types(sweep), *places]
+        results = [abstract(x) for x in compute.eval_shape(*arguments)]
+        jitted = jax.jit(_tile, donate_argnames="spare", keep_unused=True)
+        return self._programs.setdefault(sweep, _Program(jitted, arguments, results))
 
     def types(self, sweep: Sweep) -> list[jax.ShapeDtypeStruct]:
         """The types of the sweep's inputs for one tile."""
@@ -50,9 +77,8 @@ class Plan:
         ]
 
     def memory_analysis(self, sweep: Sweep) -> Any:
-        rank = len(self.axes)
-        places = (jax.ShapeDtypeStruct(shape, "int32") for shape in ((rank,), (rank, 2)))
-        return self.program(sweep).lower(self.types(sweep), *places).compile().memory_analysis()
+        program = self.program(sweep)
+        return program.run.lower(program.results, *program.arguments).compile().memory_analysis()
 
     def run(
         self,
@@ -88,10 +114,7 @@ class Plan:
             bounds = [(part.start, part.stop) for part in tile.in_patch(tile.box)]
             return arguments, np.array(starts).astype("int32"), np.array(bounds, "int32")
 
-        self.failures.clear()
-        for done, (tile, parts) in enumerate(self._computed(self.program(sweep), read), 1):
-            if self.failures:
-                raise ValueError(self.failures[0])
+        def collect(tile: Tile, parts: list[Array]) -> None:
             for total, part, port in zip(
                 totals, map(np.asarray, parts), sweep.results, strict=True
             ):
@@ -101,13 +124,22 @@ class Plan:
                     _volumes.add(total, tile, part)
                 else:
                     total += part.sum(tuple(range(part.ndim - total.ndim)), total.dtype)
+
+        self.failures.clear()
+        for done, (tile, parts) in enumerate(self._computed(self.program(sweep), read), 1):
+            if self.failures:
+                raise ValueError(self.failures[0])
+            collect(tile, parts)
             _report(label, done, tile_count(self.axes))
         return [_finished(total, port) for total, port in zip(totals, sweep.results, strict=True)]
 
     def _computed(
-        self, program: Callable[..., Any], read: Callable[[Tile], tuple]
+        self, program: _Program, read: Callable[[Tile], tuple]
     ) -> Iterator[tuple[Tile, Any]]:
-        """Each tile with its results, handed over while the next one is being computed."""
+        """Each tile with its results, which last until the next tile is asked for.
+
+        They are handed over while the next tile is being computed.
+        """
         waiting = tiles(self.axes)
         with concurrent.futures.ThreadPoolExecutor(1, "functad-read") as reader:
 
@@ -116,16 +148,22 @@ class Plan:
 
             coming = read_ahead()
             last = None
+            spare = None
             while coming:
                 tile, arguments = coming[0], coming[1].result()
                 jax.block_until_ready(last)  # Two tiles at work would take twice the memory.
                 coming = read_ahead()
-                now = tile, program(*arguments)
+                now = tile, program.run(spare or _zeros(program.results), *arguments)[0]
                 if last:
                     yield last
+                    spare = last[1]
                 last = now
         assert last is not None
         yield jax.block_until_ready(last)
+
+
+def _zeros(types: Sequence[jax.ShapeDtypeStruct]) -> list[np.ndarray]:
+    return [np.zeros(x.shape, x.dtype) for x in types]
 
 
 def _blank(port: Port) -> Any:

@@ -1,6 +1,7 @@
 """Host arrays: anything with `shape`, `dtype` and slicing. Only plain boxes are ever asked for."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -50,11 +51,18 @@ def on_host(x: Volume) -> Any:
 
 def read(volume: Volume, tile: Tile, dtype: np.dtype) -> np.ndarray:
     """A fresh copy of a tile's patch."""
-    patch = np.empty(patch_shape(tile.axes) + tuple(volume.shape[len(tile.axes) :]), dtype)
+    patch = _aligned(patch_shape(tile.axes) + tuple(volume.shape[len(tile.axes) :]), dtype)
     for source, target in tile.pieces():
         fix = "Turn on jax_enable_x64, or rescale the volume."
         patch[target] = _in_range(np.asarray(volume[source]), dtype, "A volume", fix)
     return patch
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An empty array that starts at a multiple of 64 bytes: XLA's CPU client copies any other."""
+    size = math.prod(shape) * dtype.itemsize
+    room = np.empty(size + 64, np.uint8)
+    return np.ndarray(shape, dtype, room, offset=-room.ctypes.data % 64)
 
 
 def add(volume: np.ndarray, tile: Tile, patch: np.ndarray) -> None:

@@ -1,0 +1,48 @@
+"""Make the C allocator give a tile's workspace back to the system once the tile is done.
+
+On a CPU, XLA takes a program's temporary buffers from `malloc` in one block, the *workspace*, on
+whichever thread of its pool runs the program. glibc gives each thread its own heap, and keeps freed
+blocks of up to 32 MiB there. So a stream of tiles leaves one or two dead workspaces for each
+thread. `malloc_trim` does not shorten those heaps, and `mallopt` would change the allocator for the
+whole process, for good.
+
+A larger block is mapped when it is asked for and unmapped when it is freed, and its pages take no
+memory until they are touched. So we pad the workspace past that size, with a buffer in a branch
+that never runs.
+"""
+
+import platform
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from functad.core import evaluate
+
+_ALWAYS_MAPPED = 32 << 20  # glibc's largest M_MMAP_THRESHOLD.
+_NEGLIGIBLE = 1 << 20  # Not worth compiling the program a second time.
+
+
+def is_kept(size: int) -> bool:
+    """Whether the allocator would hold on to freed workspaces of this many bytes."""
+    on_glibc = jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc"
+    return on_glibc and _NEGLIGIBLE < size <= _ALWAYS_MAPPED
+
+
+def padded(compute: Callable[[], list[Array]], positive: Array) -> tuple[list[Array], Array]:
+    """The results of `compute()`, in a padded workspace. XLA must not know `positive`'s value.
+
+    The program has to return the second result too, or XLA would drop the padding.
+    """
+    traced, types = jax.make_jaxpr(compute, return_shape=True)()
+
+    def run() -> tuple[list[Array], Array]:
+        return evaluate(traced, []), positive
+
+    def never() -> tuple[list[Array], Array]:
+        # A sort is never fused, so its operand needs a buffer.
+        padding = lax.sort(lax.iota("int32", _ALWAYS_MAPPED // 4 + 1) * positive, is_stable=False)
+        return [jnp.zeros_like(x) for x in types], padding[0]
+
+    return lax.cond(positive > 0, run, never)
