@@ -12,6 +12,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import functad as fd
+from tests import sampling
 
 collect_ignore_glob = [] if importlib.util.find_spec("torch") else ["functad/interop/*"]
 if not importlib.util.find_spec("jax.experimental.pallas.triton"):  # JAX 0.12.2 dropped it.
@@ -45,6 +46,13 @@ def x64():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(trylast=True)  # After `-k`, so that it can pick any case.
+def pytest_collection_modifyitems(config, items):
+    dropped = set(sampling.left_out(items))
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_collection_finish():

@@ -98,6 +98,7 @@ RISING = np.cumsum(1 + abs(normal(19, 5)), 1)
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", SINGULAR)
+@pytest.mark.sampled(8)
 def test_windows_that_straddle_rows_leave_no_trace(name, backend, blocks_of):
     blocks_of(9)
     check(SINGULAR[name], normal(2, 2), RISING, radius=(1, 1), boundary="edge", backend=backend)
@@ -134,6 +135,7 @@ def test_each_cell_applies_a_custom_rule_to_a_shared_value(backend, blocks_of):
 
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg", "unsafe_rbg"])
 @pytest.mark.parametrize("cells", [9, 1000])
+@pytest.mark.sampled
 def test_each_cell_draws_from_its_own_key_in_both_passes(impl, cells, blocks_of):
     blocks_of(cells)
     draw = lambda key: jax.random.normal(jax.random.split(key)[1])

@@ -15,6 +15,7 @@ from tests.kernels.reference import (
     normal,
     value_and_gradients,
 )
+from tests.sampling import how_many
 
 UNARY = [jnp.tanh, jnp.sin, jax.nn.relu, jax.nn.softplus, jax.nn.silu, lambda x: jnp.exp(-x * x)]
 BINARY = [jnp.add, jnp.multiply, jnp.maximum, lambda a, b: jnp.where(a > 0.1, a - b, 2 * b)]
@@ -71,10 +72,8 @@ def random_case(seed, *, depth, widest, extra_planes=0):
     return cell, (normal(3, seed=seed), *fields), radius, boundary
 
 
-@pytest.mark.parametrize(
-    ("backend", "seed"),
-    [(backend, seed) for backend in BACKENDS for seed in range(12) if backend != "pallas"],
-)
+@pytest.mark.parametrize("seed", range(how_many(4, 12)))
+@pytest.mark.parametrize("backend", [backend for backend in BACKENDS if backend != "pallas"])
 def test_random_cells(backend, seed, monkeypatch):
     monkeypatch.setattr(_xla, "CPU_BLOCK_BYTES", 2000 << seed % 5)  # Many blocks, or a few.
     planes = 11 * (seed // 2 % 3)
@@ -85,6 +84,7 @@ def test_random_cells(backend, seed, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(100, 104))
+@pytest.mark.sampled(2)
 def test_random_cells_that_are_small_enough_for_the_pallas_interpreter(seed):
     cell, args, radius, boundary = random_case(seed, depth=1, widest=1)
     check(cell, *args, radius=radius, boundary=boundary, backend="pallas")

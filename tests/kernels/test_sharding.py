@@ -74,6 +74,7 @@ def test_a_mesh_in_context_with_both_kinds_of_axis():
 
 @both_meshes
 @pytest.mark.parametrize("context", [False, True])
+@pytest.mark.sampled
 def test_a_loop_of_stencils_that_close_over_parameters(kind, context):
     def model(make):
         def run(p, x):
@@ -147,6 +148,7 @@ def test_halo_cells_never_reach_a_gradient(backend):
 
 @both_meshes
 @pytest.mark.parametrize("closure", [False, True])
+@pytest.mark.sampled
 def test_inside_the_users_own_shard_map(kind, closure):
     def run(make, p, x):
         cell = lambda q, w: corners(q, w) * (jax.nn.relu(x[0, 0] + w[0, 1]) if closure else 1)

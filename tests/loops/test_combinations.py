@@ -84,6 +84,7 @@ def test_a_ragged_state(checkpoints):
         ((None, "x"), {"until": lambda labels: labels.sum() < 0}),
     ],
 )
+@pytest.mark.sampled
 def test_a_sharded_volume_is_never_gathered(kind, spec, options):
     mesh = jax.make_mesh((4,), ("x",), (kind,), devices=jax.devices("cpu"))
     both = lambda f: jax.value_and_grad(lambda w, x: (f(w, x) * x).sum(), (0, 1))

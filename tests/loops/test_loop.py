@@ -13,6 +13,7 @@ from jax import lax
 import functad as fd
 from functad.core import equations, evaluate
 from functad.loops._schedule import MAX_STEPS, stride
+from tests.sampling import how_many
 
 MODES = pytest.mark.parametrize("checkpoints", [None, 2])
 
@@ -51,7 +52,7 @@ W, X = np.float32([0.3, 0.9, -0.6]), np.linspace(-1, 1, 7, dtype="float32")
 LABEL = lambda s: s["label"]
 
 
-@settings(max_examples=12)
+@settings(max_examples=how_many(6, 12))
 @given(
     st.integers(0, 20),
     st.none() | st.integers(1, 11),
@@ -68,6 +69,7 @@ def test_matches_scan(steps, checkpoints, bits, limit):
 
 @pytest.mark.parametrize("checkpoints", [None, 3, 10])
 @pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.sampled
 def test_each_example_stops_at_its_own_step(checkpoints, inside):
     limits, xs = np.array([0, 3, 17, 30]), jnp.stack([X, -X, X / 2, X + 0.1])
 
@@ -149,7 +151,9 @@ def test_extra_steps_are_the_binomial_minimum(steps, slots, extra):
 def test_every_stride_is_optimal():
     cases = [(n, s) for n in range(2, 120) for s in range(2, 9)]
     cases += [(MAX_STEPS, s) for s in (2, 3, 30, 50_000, 10**6, MAX_STEPS - 1)]
-    for (n, s), m in zip(cases, jax.vmap(stride)(*np.array(cases).T).tolist(), strict=True):
+    for (n, s), m in zip(
+        cases, jax.jit(jax.vmap(stride))(*np.array(cases).T).tolist(), strict=True
+    ):
         assert m + fewest(m, s) + fewest(n - m, s - 1) == fewest(n, s), (n, s)
 
 
@@ -318,6 +322,7 @@ def test_traced_steps_point_to_until():
 
 @pytest.mark.parametrize("value", [0.5, np.nan])
 @pytest.mark.parametrize("how", ["call", "grad", "jit", "vmap"])
+@pytest.mark.sampled
 def test_a_stray_value_in_bits_is_an_error(value, how):
     def f(a):
         body = lambda i, s: {"label": jnp.where(i == 2, a, fd.decide(s["label"]))}

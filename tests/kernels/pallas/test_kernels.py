@@ -14,6 +14,7 @@ from functad.kernels.pallas import _plan, _sites
 from tests.kernels.pallas.cases import CASES, PRODUCT, SMALL_NETWORK, Case, check
 from tests.kernels.pallas.checked import Checked
 from tests.kernels.reference import BOUNDARIES
+from tests.sampling import how_many
 
 
 def check_everything(case, wanted=None, **options):
@@ -33,7 +34,7 @@ def test_tiles_on_a_grid_that_they_do_not_divide(boundary):
     check_everything(dense, tile_from=0)
 
 
-@settings(max_examples=12)
+@settings(max_examples=how_many(4, 12))
 @given(st.data())
 def test_random_cells_grids_radii_and_boundaries(data):
     radius = tuple(data.draw(st.lists(st.integers(0, 2), min_size=1, max_size=3)))
