@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from jax.extend import core
 
 from functad.core import ByValue, Carrier, Flags
@@ -96,7 +97,7 @@ class Pass(ByValue):
         """The length of each named axis."""
         found: dict[str, int] = {}
         for i, x in enumerate(operands):
-            found = dict(zip(self.operand_axes(i), x.shape, strict=False)) | found
+            found = dict(zip(self.operand_axes(i), np.shape(x), strict=False)) | found
         return found
 
     def result_types(self, operands: Sequence[Any]) -> list[tuple[tuple[int, ...], Any]]:

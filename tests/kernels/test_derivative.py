@@ -43,6 +43,12 @@ def test_second_derivatives(boundary, dtype):
     assert_close(*(jax.jit(lambda p, x, f=f: derivatives(f, p, x))(p, x) for f in both), 2e-4)
 
 
+def test_a_hessian_beside_a_python_float():
+    cube = fd.stencil(lambda p, w: p * w[0] ** 3, radius=(0,))
+    hessian = jax.jit(fd.hessian(lambda x: cube(2.0, x).sum()))(normal(3))
+    assert_close(hessian, np.diag(12 * normal(3)))
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_a_sharded_hessian_vector_product(kind):
     soft = lambda p, w: jax.nn.softplus(p * w[0]) * w[2]
