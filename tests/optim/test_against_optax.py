@@ -274,6 +274,7 @@ def random_chain(rng, form, depth, masked=False):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sampled(6)
 def test_a_random_chain_with_masks_and_a_frozen_leaf_equals_bare_optax(seed):
     frozen = random.Random(seed).choice([None, 0, 1, 2, 3])
     check(lambda form: random_chain(random.Random(seed), form, 2), frozen=frozen, steps=4, jit=True)

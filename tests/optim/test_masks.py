@@ -85,6 +85,7 @@ FUNCTIONS = {
 @pytest.mark.parametrize("frozen", [None, lambda p: p.b])
 @pytest.mark.parametrize("make", [doubled, labelled])
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.sampled
 def test_a_mask_function_sees_the_struct(name, make, frozen):
     updates = first_update(make(FUNCTIONS[name]), layer(), frozen)
     assert firsts(updates) == ([2] if frozen else [2, 1])

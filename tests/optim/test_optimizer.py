@@ -188,6 +188,7 @@ def test_a_chain_too_deep_for_optax_is_refused():
 @pytest.mark.parametrize("form", [dict, SimpleNamespace, OrderedDict])
 @pytest.mark.parametrize("inner", [optax.sgd(0.1, 0.5), optax.contrib.schedule_free_sgd(0.1)])
 @pytest.mark.parametrize("orders", ["wb bw wb", "wb wb bw", "bw wb bw"])
+@pytest.mark.sampled
 def test_flat_state_stays_with_its_leaf_when_a_dict_is_reordered(form, inner, orders):
     values = {"w": jnp.full(2, 3.0), "b": jnp.full(2, -1.0)}
     at_init, *later = [form(**{k: values[k] for k in order}) for order in orders.split()]

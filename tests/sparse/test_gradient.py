@@ -146,6 +146,7 @@ def program(rng, depth):
 
 
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.sampled(6)
 def test_random_programs_agree_with_jax(seed):
     rng = np.random.default_rng(seed)
     f = program(rng, 3)

@@ -173,6 +173,7 @@ def program(seed, spoiler=None):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.sampled(10)
 def test_a_local_function_is_exact(seed):
     f, x, tile = program(seed)
     check(f, 0.5, x, tile=tile, tol=2e-3)
