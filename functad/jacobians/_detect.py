@@ -46,7 +46,7 @@ from functad.jacobians._facts import (
     stacked,
 )
 from functad.jacobians._rules import INDICES, MOVES, RULES, by_asdex, compute, dense, on_host
-from functad.kernels import plain_stencil, stencil_p, stencil_vjp_p
+from functad.kernels import plain_stencil, plain_transfer, stencil_p, stencil_vjp_p, transfer_p
 from functad.tree import is_tracer
 
 Body = core.Jaxpr | core.ClosedJaxpr
@@ -54,6 +54,7 @@ Body = core.Jaxpr | core.ClosedJaxpr
 _PLAIN_FORMS: dict[core.Primitive, Callable[..., Sequence[jax.Array]]] = {
     stencil_p: plain_stencil,
     stencil_vjp_p: plain_stencil,
+    transfer_p: plain_transfer,
 }
 
 # Operations that only call a jaxpr, and the parameter that holds it.

@@ -58,6 +58,24 @@ _IN_NUMPY: dict[str, Callable[..., np.ndarray]] = {
     "transpose": lambda x, p: x.transpose(p["permutation"]),
     "reshape": lambda x, p: x.transpose(p["dimensions"] or range(x.ndim)).reshape(p["new_sizes"]),
 }
+_ON_INTEGERS: dict[str, Callable[..., np.ndarray]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "select_n": lambda which, *cases: np.select(
+        [which == i for i in range(len(cases))], cases, cases[-1]
+    ),
+}
 
 
 def compute(eqn: core.JaxprEqn, values: Sequence[Any]) -> list[Any]:
@@ -66,6 +84,11 @@ def compute(eqn: core.JaxprEqn, values: Sequence[Any]) -> list[Any]:
     if all(isinstance(x, np.ndarray) for x in values):
         if name in _IN_NUMPY:
             return [np.asarray(_IN_NUMPY[name](values[0], eqn.params))]
+        is_plain = (
+            all(x.dtype.kind in "biu" for x in values) and eqn.params.get("out_dtype") is None
+        )
+        if name in _ON_INTEGERS and is_plain:
+            return [np.asarray(_ON_INTEGERS[name](*values))]
         if name == "concatenate":
             return [np.concatenate(values, eqn.params["dimension"])]
         if name == "stack":

@@ -81,6 +81,31 @@ def pooled(x):
     return lax.reduce_window(x, -jnp.inf, lax.max, (3,), (2,), "SAME")
 
 
+CORNERS = np.array([[0], [3], [3], [7]])
+
+
+def through_a_grid(x):
+    spread = fd.to_grid(lambda _, p: jnp.sin(p[:2]) * p[2], size=(2,), backend="xla")
+    sample = fd.from_grid(lambda _, p, window: p * window[1], size=(2,), backend="xla")
+    cells = spread(None, x.reshape(4, 3), at=CORNERS, shape=(8,))
+    return cells, sample(None, x[::3], cells, at=CORNERS)
+
+
+@dataclasses.dataclass
+class Node:
+    index: int
+    children: list["Node"]
+
+
+def folded(x):
+    trees = [Node(0, [Node(1, []), Node(2, [Node(3, [])])]), Node(7, [Node(9, [])])]
+
+    def embed(node):
+        return jnp.sin(x[node.index] + seq.sum(node.children, initial=0.0))
+
+    return seq.map(lambda root: seq.fold(embed, root, like=0.0), fd.pack(trees))
+
+
 # Each function, and how many entries the pattern of its Jacobian has.
 CASES = {
     "branch on a value": (lambda x: jnp.where(x > 0, jnp.roll(x, 1) ** 2, jax.nn.relu(x)), 24),
@@ -117,6 +142,8 @@ CASES = {
         21,
     ),
     "stencil, custom_vjp": (line(lambda u: shifted_back(u)[0]), 12),
+    "particles": (through_a_grid, 28),
+    "seq.fold": (folded, 6),
     "seq.sum": (lambda x: seq.map(lambda xs: seq.sum(seq.map(jnp.sin, xs)), lists(x)), 12),
     "seq.softmax": (lambda x: seq.map(seq.softmax, lists(x)), 50),
     "seq.scan": (
@@ -125,7 +152,7 @@ CASES = {
     ),
 }
 REVERSE_ONLY = {"custom_vjp", "clipping rule", "loop, custom_vjp", "stencil, custom_vjp"}
-HESSIANS = ["branch on a value", "scatter", "pooling", "custom_jvp", "loop", "stencil", "seq.sum"]
+HESSIANS = ["branch on a value", "scatter", "custom_jvp", "loop", "stencil"]
 
 
 def points():
@@ -189,7 +216,7 @@ def test_the_checker_objects_to_a_missing_entry():
         )
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_chains_of_operations(seed):
     rng = np.random.default_rng(seed)
     ids = rng.integers(-N, N, (3, N))

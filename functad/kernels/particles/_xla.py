@@ -21,10 +21,17 @@ _CPU_ENTRIES = 2**16
 _GPU_ENTRIES = 2**22
 
 
-def run(spec: Transfer, corners: Array, inputs: Sequence[Array], *, in_order: bool) -> list[Array]:
+def run(
+    spec: Transfer,
+    corners: Array,
+    inputs: Sequence[Array],
+    *,
+    in_order: bool,
+    entries: int | None = None,
+) -> list[Array]:
     """The results. `in_order` says that this platform's scatter has a fixed order."""
     count = len(corners)
-    chunk = _chunk_size(spec, count, _CPU_ENTRIES if in_order else _GPU_ENTRIES)
+    chunk = _chunk_size(spec, count, entries or (_CPU_ENTRIES if in_order else _GPU_ENTRIES))
     num_cells = math.prod(spec.grid)
     axes = [None if role is Role.SHARED else 0 for role in spec.inputs]
     particles = jax.vmap(functools.partial(evaluate, spec.jaxpr), [axes], axis_size=chunk)
