@@ -30,6 +30,8 @@ def check_type(aval: Any) -> None:
 
 
 def has_rule(eqn: Any) -> bool:
+    if isinstance(eqn.primitive, Composite):
+        return True
     name = eqn.primitive.name
     return name in _RULES or name in _MOVES or name in _ANY_FORM
 

@@ -18,6 +18,7 @@ from functad.kernels._boundary_option import Boundary, fit_boundary, parse_bound
 from functad.kernels._bounds import check_indices
 from functad.kernels._cell import Cell
 from functad.kernels._cell_index import NeedsIndex, index_field, providing_index
+from functad.kernels._known import with_known_integers
 from functad.kernels._meshless import trace_without_mesh
 from functad.kernels._pass import Pass
 from functad.kernels._primitive import harmonize, stencil_p
@@ -253,6 +254,7 @@ def _trace_cell(
             f"{function_name(fun)} has a side effect (a debug print, an io_callback or a write to "
             "a ref), but cells run in no set order, and again going back. Return the value."
         )
-    values = [*traced.closure, *parameters]
-    check_indices(traced.jaxpr, traced.closure, len(values))
-    return Cell(traced.jaxpr, len(values), radius, tuple(fields)), values + arrays, traced.out
+    check_indices(traced.jaxpr, traced.closure, len(traced.closure) + len(parameters))
+    jaxpr, closure = with_known_integers(traced.jaxpr, traced.closure)
+    values = [*closure, *parameters]
+    return Cell(jaxpr, len(values), radius, tuple(fields)), values + arrays, traced.out

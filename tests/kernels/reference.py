@@ -9,7 +9,7 @@ import numpy as np
 
 import functad as fd
 
-BACKENDS = ["xla", "pallas"]
+BACKENDS = ["native", "xla", "pallas"]
 BOUNDARIES = ["zero", "edge", "reflect", "wrap", "symmetric", 1.5]
 
 

@@ -9,7 +9,8 @@ import llvmlite.binding as llvm
 from functad.codegen._graph import Unsupported
 from functad.codegen.native._target import Target
 
-_engines: list[llvm.ExecutionEngine] = []  # They own the code, which XLA may call at any time.
+_libraries: list[object] = []  # They own the code, which XLA may call at any time.
+_loaded: dict[str, int] = {}  # The address of the latest function of each name.
 
 
 @functools.cache
@@ -20,11 +21,8 @@ def _initialize() -> None:
 
 def _machine(target: Target) -> llvm.TargetMachine:
     _initialize()
-    # The default for a JIT, the large code model, spends a register on each constant's address.
-    small = target.is_x86 and "linux" in target.triple
-    model = {"reloc": "pic", "codemodel": "small"} if small else {}
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, jit=True, **model
+        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
     )
 
 
@@ -53,25 +51,34 @@ def assemble(text: str, target: Target) -> str:
     return machine.emit_assembly(_optimized(text, target, machine))
 
 
+@functools.cache
+def _linker() -> llvm.LLJIT:
+    """JITLink reports a failure as an exception, where the older MCJIT ends the process."""
+    _initialize()
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+
+
 def load(text: str, target: Target, name: str) -> int:
-    """Compile a module, and return the address of its function `name`."""
+    """Compile a module, and return the address of its function `name`.
+
+    It may call the C library, and functions that were loaded before.
+    """
     machine = _machine(target)
     module = _optimized(text, target, machine)
+    library = llvm.JITLibraryBuilder().add_object_img(machine.emit_object(module))
     for function in module.functions:
         if function.is_declaration and not function.name.startswith("llvm."):
-            _link(function.name)
-    # llvmlite's memory manager keeps code and constants together, as the small model needs.
-    engine = llvm.create_mcjit_compiler(module, machine, use_lmm=True)
-    engine.finalize_object()
-    _engines.append(engine)
-    return engine.get_function_address(name)
+            library.import_symbol(function.name, _address(function.name))
+    linked = library.add_current_process().export_symbol(name).link(_linker(), f"{len(_libraries)}")
+    _libraries.append(linked)
+    _loaded[name] = linked[name]
+    return linked[name]
 
 
-def _link(name: str) -> None:
-    """Find a C function now: LLVM ends the process, or calls address 0, if it cannot."""
-    if llvm.address_of_symbol(name):
-        return
+def _address(name: str) -> int:
+    if name in _loaded:
+        return _loaded[name]
     function = getattr(ctypes.CDLL(None), name, None)
     if function is None:
         raise Unsupported(f"this system's C library lacks `{name}`")
-    llvm.add_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
+    return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -15,7 +15,6 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-import llvmlite.binding as llvm
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 from llvmlite import ir
@@ -126,5 +125,4 @@ def assembly(module: ir.Module, target: Target) -> str:
 
 @functools.cache
 def _load_handler() -> None:
-    address = _llvm.load(str(_handler.module()), detect(), _handler.DISPATCH)
-    llvm.add_symbol(_handler.DISPATCH, address)
+    _llvm.load(str(_handler.module()), detect(), _handler.DISPATCH)
