@@ -8,7 +8,16 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
-ANYWHERE = ["ragged", "trees", "jacobians", "sparse_jacobians", "sparse", "bridge"]
+ANYWHERE = [
+    "ragged",
+    "trees",
+    "attention",
+    "arrow_tables",
+    "jacobians",
+    "sparse_jacobians",
+    "sparse",
+    "bridge",
+]
 CPU = ["stencils", "loops", "inversion", "tiled", "sharded_table", "sharded_volume"]
 GPU = ["stencils_gpu"]
 

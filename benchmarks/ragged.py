@@ -1,12 +1,18 @@
-"""Variable-size inputs: a gradient on skewed lists, batching, packing, and the cost of a call."""
+"""Variable-size inputs: skewed lists, message passing, batching, packing, and the cost of a call.
+
+Name some parts to run only those: `python benchmarks/ragged.py messages`.
+"""
 
 import ctypes
 import dataclasses
 import enum
 import itertools
 import platform
+import sys
 import time
+from pathlib import Path
 
+import _molecule_peers as peers
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -106,6 +112,59 @@ def gradient():
     )
 
 
+def messages():
+    sys.path.append(str(Path(__file__).parents[1] / "examples"))
+    import molecules
+
+    mols, net = molecules.load()[0][:1024], molecules.new_network(rng)
+    graphs, data = (list(map(f, mols)) for f in (peers.jraph_graph, peers.geometric_graph))
+    ours, theirs = fd.jit(fd.grad(molecules.loss)), fd.jit(fd.grad(peers.jraph_loss))
+    model, rows = peers.GeometricLoss(net).to(DEVICE), []
+
+    def geometric(batch):
+        found = torch.autograd.grad(model(batch.to(DEVICE)), list(model.parameters()))
+        return found[0].T.cpu().numpy()
+
+    steps = {
+        "functad": lambda batch: ours(net, batch).embed.w,
+        "jraph": lambda batch: theirs(net, batch).embed.w,
+        "PyTorch Geometric": geometric,
+    }
+
+    def one_size(size):
+        batches, starts = fd.batches(mols, size), range(0, len(mols), size)
+        # jraph is padded as tightly as functad. The usual powers of two would cost it more.
+        columns = lambda mol: (seq.map(lambda a: 1.0, mol.atoms), seq.map(lambda b: 1.0, mol.bonds))
+        room = [list(map(len, fd.tree.leaves(seq.map(columns, batch)))) for batch in batches]
+        draws = {
+            "functad": lambda: batches,
+            "jraph": lambda: (
+                peers.jraph_batch(graphs[i : i + size], *r)
+                for i, r in zip(starts, room, strict=True)
+            ),
+            "PyTorch Geometric": lambda: (
+                peers.geometric_batch(data[i : i + size]) for i in starts
+            ),
+        }
+        ready = {name: list(draw()) for name, draw in draws.items()}
+        expected = geometric(ready["PyTorch Geometric"][0])
+        for name, step in steps.items():
+            assert np.linalg.norm(step(ready[name][0]) - expected) < 5e-3 * np.linalg.norm(expected)
+        alone = race({k: lambda k=k: list(map(steps[k], ready[k])) for k in steps}, 1.5)
+        drawn = race({k: lambda k=k: list(map(steps[k], draws[k]())) for k in steps}, 1.5)
+        for k in steps:
+            pairs = ((t[k] / len(starts) * 1e3, t[k] / t["functad"]) for t in (alone, drawn))
+            rows.append((size, k, *itertools.chain(*pairs)))
+
+    for size in (32, 256):
+        one_size(size)
+    table(
+        "One gradient of the message-passing network of examples/molecules.py",
+        ["molecules", "", "ms", "time / functad's", "ms with batching", "time / functad's"],
+        rows,
+    )
+
+
 def scaling():
     ours, by_hand, programs = fd.jit(fd.grad(loss)), jax.jit(jax.grad(flat_loss)), {}
     for count in (256, 2560):
@@ -193,5 +252,6 @@ def calling():
 
 if __name__ == "__main__":
     print(machine())
-    for part in (gradient, drawing, packing, calling, scaling):
-        part()
+    for part in (gradient, messages, drawing, packing, calling, scaling):
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            part()
