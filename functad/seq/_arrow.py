@@ -25,7 +25,7 @@ from functad.seq._hints import Hint
 from functad.seq._links import is_recursive
 from functad.seq._to_columns import absent_column, case_of
 from functad.seq._values import Code, Tagged, Text
-from functad.tree import PyTree, RecordNode
+from functad.tree import PyTree, RecordNode, describe
 
 pc: typing.Any = pyarrow.compute  # Its functions are made at run time, so have no types.
 
@@ -63,6 +63,12 @@ class _Place(NamedTuple):
 
 def arrow_columns(table: typing.Any, item: Hint) -> tuple[PyTree, int]:
     """The rows of anything with the Arrow C interface as columns, and their number."""
+    if not all(map(_hints.class_of, _hints.options(item))):
+        raise TypeError(f"`item` is {describe(item)}. Give the type of a row, such as a dataclass.")
+    if not isinstance(table, pa.Table | pa.RecordBatch) and hasattr(type(table), "columns"):
+        # A data frame converts all its columns, and pandas may hold objects that Arrow cannot.
+        fields = list(_hints.field_hints(item)) if isinstance(item, type) else []
+        table = table[fields] if fields and set(fields) <= set(table.columns) else table
     streams = hasattr(table, "__arrow_c_stream__")
     data = pa.chunked_array(table if streams else [pa.array(table)])
     return _column(data, item, _Place("table[:]", lambda i: f"table[{i}]")), len(data)
@@ -75,7 +81,7 @@ def _column(data: pa.ChunkedArray, hint: Hint, place: _Place) -> PyTree:
     cases = [option for option in options if option is not _NONE]
     optional = _NONE in options or (not options and data.null_count > 0)
     if data.null_count and not optional:
-        row = pc.index(data.is_null(), True).as_py()
+        row = _first_null(data)
         raise ValueError(
             f"{place.where(row)} is null, but `item` has {_name(hint)} there. Annotate it as "
             f"`{_name(hint)} | None`, or fill or drop the nulls first."
@@ -93,7 +99,7 @@ def _column(data: pa.ChunkedArray, hint: Hint, place: _Place) -> PyTree:
     if not optional:
         return _without_nulls(data, hint, place)
     present = data.is_valid().to_numpy()
-    column = _without_nulls(data.drop_null(), hint, place.rows(np.flatnonzero(present)))
+    column = _without_nulls(_pickable(data).drop_null(), hint, place.rows(np.flatnonzero(present)))
     if column is None:
         return None
     by_class = {_NONE: None, case_of(column): gather(column, np.cumsum(present) - 1, present)}
@@ -102,11 +108,34 @@ def _column(data: pa.ChunkedArray, hint: Hint, place: _Place) -> PyTree:
     return Tagged(tags, tuple(by_class[cls] for cls in classes), tuple(classes))  # type: ignore
 
 
+def _first_null(data: pa.ChunkedArray) -> int:
+    return pc.index(data.is_null(), True).as_py()
+
+
 def _decoded(data: pa.ChunkedArray) -> pa.ChunkedArray:
-    """A dictionary column as its values. pyarrow cannot pick from the string views of Polars."""
-    kind = data.type.value_type
-    kind = pa.large_string() if _is_string(kind) else kind
+    """A dictionary column as its values."""
+    kind = _without_views(data.type.value_type)
     return pa.chunked_array([c.dictionary.cast(kind).take(c.indices) for c in data.chunks], kind)
+
+
+def _pickable(data: pa.ChunkedArray) -> pa.ChunkedArray:
+    """pyarrow cannot pick rows that hold string views, which are the strings of Polars."""
+    kind = _without_views(data.type)
+    return data if kind == data.type else data.cast(kind)
+
+
+def _without_views(kind: pa.DataType) -> pa.DataType:
+    def inside(field: pa.Field) -> pa.Field:
+        return field.with_type(_without_views(field.type))
+
+    if pa.types.is_struct(kind):
+        return pa.struct(map(inside, kind))
+    if isinstance(kind, _LIST_TYPES) and (field := inside(kind.value_field)) != kind.value_field:
+        fixed = pa.types.is_fixed_size_list(kind)
+        return pa.list_(field, kind.list_size) if fixed else pa.large_list(field)
+    if kind in (pa.string_view(), pa.binary_view()):
+        return pa.large_string() if kind == pa.string_view() else pa.large_binary()
+    return kind
 
 
 def _without_nulls(data: pa.ChunkedArray, hint: Hint, place: _Place) -> PyTree:
@@ -176,7 +205,7 @@ def _codes(data: pa.ChunkedArray, cls: type[enum.Enum], place: _Place) -> Code:
         raise _mismatch(data, cls, place)
     found = pc.index_in(data, value_set=pa.array(list(known), data.type))
     if found.null_count:
-        row = pc.index(found.is_null(), True).as_py()
+        row = _first_null(found)
         raise ValueError(
             f"{place.where(row)} is {data[row].as_py()!r}, which is neither the value nor the name "
             f"of a member of {cls.__name__}. Add the member, or replace the value first."
@@ -213,7 +242,8 @@ def _struct(data: pa.ChunkedArray, hint: Hint, place: _Place) -> PyTree:
         return _column(child(name), hint, place.field(name))
 
     if cls is types.SimpleNamespace:
-        return types.SimpleNamespace(**{name: field(name, None) for name in names})
+        own = [name for name in names if not name.startswith("__index_level_")]  # From pandas.
+        return types.SimpleNamespace(**{name: field(name, None) for name in own})
     if cls is dict:
         return {name: field(name, args[1] if args else None) for name in names}
     if cls is tuple and len(args) in (0, len(names)) and ... not in args:
@@ -231,7 +261,7 @@ def _struct(data: pa.ChunkedArray, hint: Hint, place: _Place) -> PyTree:
     if issubclass(cls, tuple):
         return tuple.__new__(cls, [field(name, hints.get(name)) for name in cls._fields])  # type: ignore
     columns = {}
-    for each in dataclasses.fields(cls):
+    for each in dataclasses.fields(cls):  # type: ignore
         if not each.metadata.get("static"):
             columns[each.name] = field(each.name, hints.get(each.name))
         elif each.default is dataclasses.MISSING or (each.name in names and len(data)):
@@ -265,10 +295,15 @@ def _lists(data: pa.ChunkedArray, hint: Hint, place: _Place) -> PyTree:
         starts = np.arange(len(data)) * len(args)
         inside = place.elements(lengths)
         return tuple(
-            _column(flat.take(starts + i), arg, inside.rows(starts + i))
+            _column(_pickable(flat).take(starts + i), arg, inside.rows(starts + i))
             for i, arg in enumerate(args)
         )
     if _is_array(cls):
+        if flat.null_count:
+            raise ValueError(
+                f"{place.elements(lengths).where(_first_null(flat))} is null, which an array cannot "
+                "hold. Fill the nulls first, or annotate it in `item` as `list[float | None]`."
+            )
         return _arrays(data.type, _column(flat, hint, place.elements(lengths)), lengths, place)
     values = _column(flat, _hints.element_hint(hint), place.elements(lengths))
     kind = tuple if cls is tuple else list

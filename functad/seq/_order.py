@@ -32,8 +32,8 @@ from functad.tree import PyTree, describe, is_tracer, unwrap
 def sort(xs: AnyList, key: Callable[[Any], PyTree] | None = None, reverse: bool = False) -> AnyList:
     """Return the elements in order, as `sorted` does. Equal ones keep their order.
 
-    `key(x)`, or else the element itself, is a number or a tuple of numbers. NaN counts as the
-    greatest. Where the keys are traced, a Python list gives a `Ragged`.
+    `key(x)`, or else the element itself, is a number or a tuple of numbers. They are compared in
+    JAX's dtypes, and NaN is the greatest. Traced keys make a `Ragged` of a Python list.
 
     >>> fd.unpack(fd.seq.map(fd.seq.sort, fd.pack([[3, 1, 2], [], [5, 4]])))
     [[1, 2, 3], [], [4, 5]]
@@ -61,7 +61,7 @@ def _numbers_in(key: PyTree) -> list[jax.Array]:
     """The parts of a sort key, the most significant first."""
     if isinstance(key, tuple) and key:
         return [number for part in key for number in _numbers_in(part)]
-    is_scalar = _forms.is_array(key) and key.ndim == 0
+    is_scalar = _forms.is_array(key) and not jnp.shape(key)
     if not (is_scalar or type(key) in (bool, int, float) or isinstance(key, np.number | np.bool_)):
         raise TypeError(
             f"seq.sort compares numbers or tuples of numbers, but got {describe(key)}. "
@@ -74,7 +74,7 @@ def _sorted_slots(lists: Lists, keys: list[Array], reverse: bool) -> jax.Array:
     """The slots by owner, then by key, then as they were. Padding has the last owner."""
     sign = -1 if reverse else 1  # Flipping the result must reverse the order of the keys alone.
     operands = [sign * lists.owner, *keys, sign * arange(lists.capacity)]
-    slots = jax.lax.sort(operands, num_keys=len(operands), is_stable=False)[-1]
+    slots = jax.lax.sort([*map(jnp.asarray, operands)], num_keys=len(operands), is_stable=False)[-1]
     return -slots[::-1] if reverse else slots
 
 

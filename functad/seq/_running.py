@@ -9,19 +9,21 @@ has exact derivatives of every order.
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from functad.seq._columns import Array, at, where
+from functad.seq._columns import Array, at, is_symbolic, where
 
 
 def running(how: str, x: Array, ids: Array, longest: int) -> jax.Array:
     """The running "sum" or "prod" of each run of equal `ids`, of which none exceeds `longest`."""
     combine, identity = (jnp.add, 0) if how == "sum" else (jnp.multiply, 1)
     x = jnp.asarray(x)
+    size = x.shape[0]
+    reach = np.iinfo(np.int32).max if is_symbolic(size) else min(longest, size)
     distance = 1
-    while distance < min(longest, len(x)):
-        same = ids[distance:] == ids[:-distance]
-        earlier = where(same, x[:-distance], jnp.array(identity, x.dtype))
-        x = jnp.concatenate([x[:distance], combine(earlier, x[distance:])])
+    while distance < reach:
+        same = (jnp.roll(ids, distance) == ids) & (jnp.arange(size) >= distance)
+        x = combine(where(same, jnp.roll(x, distance, 0), jnp.array(identity, x.dtype)), x)
         distance *= 2
     return x
 
@@ -32,10 +34,10 @@ def segment_prod(x: Array, ids: Array, counts: Array, longest: int | None) -> ja
     `jax.ops.segment_prod` has no derivative where an id is repeated.
     """
     one = jnp.ones((), x.dtype)
-    x = where(ids < len(counts), x, one)
+    x = where(ids < counts.shape[0], x, one)
     if longest is None:
         order = jnp.argsort(ids)
         x = at(x, order)
         ids = at(ids, order)
-    products = running("prod", x, ids, longest or len(x))
+    products = running("prod", x, ids, x.shape[0] if longest is None else longest)
     return where(counts > 0, at(products, jnp.cumsum(counts) - 1), one)

@@ -52,7 +52,7 @@ def with_tight_bounds(shapes: np.ndarray, needs: np.ndarray, bounds: int) -> np.
     options = options[_candidates(len(options))]
     tried = np.repeat(shapes[:2, None], len(options), axis=1)
     tried[..., -bounds:] = options
-    fits = (needs <= tried[:, :, None]).all(-1)  # [shape, option, batch]
+    fits = np.all(needs <= tried[:, :, None], axis=-1)  # [shape, option, batch]
     cost = (tried @ prices)[..., None]
     otherwise = np.where(fits[1], cost[1], shapes[2] @ prices)
     total = np.where(fits[0][:, None], cost[0][:, None], otherwise).sum(-1)

@@ -60,7 +60,7 @@ def refuse_unless_items(items: object, name: str) -> None:
         gives, fix = "characters or bytes", "Put it in a list, or split it first"
     # pandas, Polars and Arrow tables share no class, and functad imports none of them.
     elif hasattr(cls, "columns") or hasattr(cls, "__dataframe__"):
-        gives, fix = "columns or their names", "Pack it first, with fd.pack"
+        gives, fix = "columns or their names", "Use fd.pack on an Arrow table or an eager frame"
     # To Python, whatever has `keys` is a mapping. But a pandas series iterates over its values.
     elif isinstance(items, Mapping) or (hasattr(cls, "keys") and getattr(items, "ndim", 0) != 1):
         gives, fix = "keys", "Pass a list of its values, or of one struct a row"

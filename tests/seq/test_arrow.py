@@ -173,6 +173,27 @@ def test_annotations_give_the_types_that_the_data_does_not():
     assert fd.unpack(fd.pack(kinds, item=Kind)) == [Kind.ROOT, Kind.LIN]
 
 
+def test_what_is_peculiar_to_polars_and_pandas():
+    polars, pandas = map(pytest.importorskip, ("polars", "pandas"))
+    rows = [{"s": None, "words": ["a", None], "pair": ["x", "y"], "inner": {"s": "b"}}]
+    rows += [{"s": "c", "words": None, "pair": ["", "z"], "inner": None}]
+    hints = {"s": str | None, "words": list[str | None] | None, "pair": tuple[str, str]}
+    Text = typing.TypedDict("Text", {**hints, "inner": dict | None})
+    assert list(map(record, fd.pack(polars.DataFrame(rows), item=Text))) == [
+        {**row, "pair": tuple(row["pair"])} for row in rows
+    ]
+    frame = pandas.DataFrame({"r": [1.0, 2.0, 3.0], "other": [object()] * 3}, index=[5, 2, 9])
+    assert fd.pack(frame, item=Circle) == [Circle(1.0), Circle(2.0), Circle(3.0)]
+    assert vars(fd.pack(frame[["r"]])[1]) == {"r": 2.0}
+
+
+def test_a_tensor_has_its_axes_in_the_logical_order():
+    stored = np.arange(48, dtype=np.int32).reshape(2, 2, 3, 4)
+    kind = pa.fixed_shape_tensor(pa.int32(), (2, 3, 4), permutation=[2, 0, 1])
+    data = kind.wrap_array(pa.FixedSizeListArray.from_arrays(stored.ravel(), 24))
+    np.testing.assert_array_equal(fd.unpack(fd.pack(data)), stored.transpose(0, 3, 1, 2))
+
+
 @dataclasses.dataclass
 class Node:
     children: "list[Node]"
@@ -188,6 +209,8 @@ class Node:
         ([1, 2], Order, r"table\[1\] is 2, .* of Order"),
         ([[1, 2], [3]], tuple[int, int], r"table\[1\] has 1 elements and not 2"),
         ([[[1], [2, 3]]], np.ndarray, r"table\[0\]\[1\] has 2 elements and not 1"),
+        ([[1.0, None]], np.ndarray, r"table\[0\]\[1\] is null, which an array"),
+        ([{"r": 1.0}], Circle(1.0), "Give the type of a row"),
         ([1, 2**40], int, r"table\[1\] holds .*1099511627776"),
         ([1, 300], np.uint8, r"table\[1\] is 300, which uint8 cannot hold"),
         ([1.0, 1.5], int, r"table\[1\] is 1.5, which int64 cannot hold"),
