@@ -1,10 +1,11 @@
-"""A training step on a large table: functad against PyTorch, hand-split JAX and dense JAX.
+"""A training step on a large table: functad against PyTorch, FBGEMM and two forms of JAX.
 
 python benchmarks/sparse.py          1M x 64, with SGD, Adagrad and Adam
 python benchmarks/sparse.py --full   40M x 64 (10 GB) with SGD: peak memory and step time
 """
 
 import argparse
+import importlib.util
 import itertools
 import os
 import resource
@@ -93,8 +94,8 @@ def by_hand(name, rows):
     return Trainer(jax.jit(step, donate_argnums=(0, 1)), OPTAX[name].init, rows)
 
 
-def floor(name, rows):
-    """Read and write the touched rows of the table and its state once, with no other work."""
+def scatter(name, rows):
+    """XLA adds a constant to the touched rows of the table and its state, and does nothing else."""
 
     def step(e, state, a, b):
         ids = jnp.concatenate([a, b])
@@ -133,24 +134,60 @@ class PyTorch:
         return self.e.weight.detach()[ids.tolist()].cpu().numpy()
 
 
+class Fbgemm:
+    """FBGEMM's table, whose backward pass is the optimiser's step. On a CPU it has no Adam."""
+
+    def __init__(self, name, rows):
+        import torch
+        from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
+
+        self.e = ops.SplitTableBatchedEmbeddingBagsCodegen(
+            [(rows, WIDTH, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU)],
+            optimizer={"SGD": ops.OptimType.EXACT_SGD, "Adagrad": ops.OptimType.EXACT_ADAGRAD}[
+                name
+            ],
+            learning_rate=RATE,
+            stochastic_rounding=False,
+            bounds_check_mode=ops.BoundsCheckMode.NONE,
+        )
+        self.weight = self.e.split_embedding_weights()[0]
+        self.weight.copy_(torch.tensor(np.asarray(make_table(rows))))
+        for accumulator in self.e.split_optimizer_states()[0] if name == "Adagrad" else ():
+            accumulator.fill_(0.1)
+        self.offsets = torch.arange(2 * PAIRS + 1)  # Bags of one row each.
+        self.batches = itertools.cycle(torch.tensor(make_batches(rows)).long().flatten(1))
+
+    def __call__(self):
+        a, b = self.e(next(self.batches), self.offsets).chunk(2)
+        (a * b).sum().backward()
+
+    def rows(self, ids):
+        return self.weight[ids.tolist()].numpy()
+
+
 def compare(rows):
-    peers = {"PyTorch": PyTorch, "hand-split JAX": by_hand, "dense JAX": dense, "floor": floor}
+    peers = {"PyTorch": PyTorch, "hand-split JAX": by_hand, "dense JAX": dense, "scatter": scatter}
+    if not GPU and importlib.util.find_spec("fbgemm_gpu"):
+        peers["FBGEMM"] = Fbgemm
     first, times, ratios = make_batches(rows)[0].ravel(), [], []
     for name in OPTAX:
         ours, ms, speed = functad(name, rows), [], []
         ours()
         want = ours.rows(first)
         for peer, make in peers.items():  # One at a time: each holds up to three tables.
+            if (peer, name) == ("FBGEMM", "Adam"):
+                continue
             other = make(name, rows)
             other()
-            if peer != "floor":
+            if peer != "scatter":
                 np.testing.assert_allclose(other.rows(first), want, atol=1e-5, err_msg=peer)
             found = race({"functad": ours, peer: other}, seconds=0.4)
             ms.append((1e3 * found["functad"], 1e3 * found[peer]))
             speed.append(found[peer] / found["functad"])
             del other
-        times.append([name, float(np.median([x for x, _ in ms])), *(x for _, x in ms)])
-        ratios.append([name, *speed])
+        lacking = [""] * (len(peers) - len(ms))
+        times.append([name, float(np.median([x for x, _ in ms])), *(x for _, x in ms), *lacking])
+        ratios.append([name, *speed, *lacking])
     title = f"{rows:,} x {WIDTH} table, {PAIRS:,} pairs"
     table(f"{title}: ms a step", ["optimiser", "functad", *peers], times)
     table(f"{title}: functad's speed as a multiple of", ["optimiser", *peers], ratios)

@@ -1,6 +1,6 @@
 """`apply_updates`: add updates, dense or by rows, to the parameters."""
 
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,12 @@ from functad.sparse import Rows, Write, add_rows, finish_in_order
 from functad.tree import PyTree, describe, flatten, is_inexact
 
 T = TypeVar("T")
+
+
+class Updated(NamedTuple):
+    """In place of an update: the parameter with that update added. Only `train_step` sees these."""
+
+    value: jax.Array
 
 
 def apply_updates(params: T, updates: PyTree) -> T:
@@ -26,7 +32,7 @@ def apply_updates(params: T, updates: PyTree) -> T:
         for i, update in enumerate(given)
         if update is not None and not treedef.layout[i]
     }
-    if any(isinstance(update, Rows) for update in given):
+    if any(isinstance(update, Rows | Updated) for update in given):
         # One leaf's update may be computed from another's rows, which must be read first.
         sums = finish_in_order(list(writes.values()))
     else:
@@ -36,7 +42,9 @@ def apply_updates(params: T, updates: PyTree) -> T:
     return treedef.unflatten(leaves)
 
 
-def _sum(name: str, x: jax.Array, update: jax.Array | Rows) -> Write:
+def _sum(name: str, x: jax.Array, update: jax.Array | Rows | Updated) -> Write:
+    if isinstance(update, Updated):
+        return Write.unordered(update.value)
     if isinstance(update, Rows):
         update._refuse_stack(f"The update of params{name}")
     check_shapes(name, x, update, "update")
@@ -48,6 +56,16 @@ def _sum(name: str, x: jax.Array, update: jax.Array | Rows) -> Write:
     return (
         add_rows(x, update) if isinstance(update, Rows) else Write(typed_as(jnp.add(x, update), x))
     )
+
+
+def added_early(x: jax.Array, update: jax.Array) -> Write:
+    """A dense update as `Updated`, so that a table's write can wait for the sum.
+
+    One that does not fit is handed on, for `apply_updates` to refuse by name.
+    """
+    if jnp.shape(x) != jnp.shape(update) or _is_complex(x) != _is_complex(update):
+        return Write(update)
+    return Write(typed_as(jnp.add(x, update), x), lambda total, ready: Updated(total))
 
 
 def _is_complex(x: jax.Array | Rows) -> bool:

@@ -158,7 +158,7 @@ def _as_gradient(lens: Lens, updates: PyTree) -> PyTree:
     return lens.gradient(values)
 
 
-def _run_by_rows(lens: Lens, run: Run, state: PyTree) -> tuple[list[jax.Array | Rows], PyTree]:
+def _run_by_rows(lens: Lens, run: Run, state: PyTree) -> tuple[list, PyTree]:
     """Apply `run`, which is written for dense gradients, to the rows that the gradient touches."""
     tables = [
         Table.of("params" + name, g) if isinstance(g, Rows) else None

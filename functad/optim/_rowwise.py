@@ -30,8 +30,11 @@ from functad.core import (
     widen,
     without_dead_code,
 )
+from functad.optim._apply import Updated, added_early
+from functad.optim._formula import Applied, Computed, Formula, Gradient, Stored, write_formulas
 from functad.sparse import (
     Broadcast,
+    Repeats,
     Rows,
     Touched,
     Write,
@@ -40,6 +43,7 @@ from functad.sparse import (
     pruned,
     update_write,
 )
+from functad.tree import PyTree
 
 _ADVICE = (
     "Give the table an optimiser that acts row by row (SGD, Adagrad, Adam) through "
@@ -91,6 +95,7 @@ class Part:
         reads: The numbers of the inputs that it depends on.
         always: Those of them that no `Switch` can cut it off from.
         stored_over: The state that it replaces, if `rows` have been through `as_stored` for that.
+        formula: How each entry of `rows` is made, if by elementwise operations.
     """
 
     table: Table
@@ -102,6 +107,7 @@ class Part:
     reads: frozenset[int] = frozenset()
     always: frozenset[int] = frozenset()
     stored_over: "Part | None" = None
+    formula: Formula | None = None
 
     def map(self, fun: Callable[[jax.Array], jax.Array], axis: int) -> "Part":
         """`fun` of the array. It must keep rows apart and zeros zero, and put rows on `axis`."""
@@ -122,10 +128,11 @@ def update_by_rows(
     update: Callable[[list[jax.Array]], tuple[list[jax.Array], list[jax.Array]]],
     inputs: list[jax.Array | Rows],
     tables: list[Table | None],
-) -> tuple[list[jax.Array | Rows], list[jax.Array]]:
+) -> tuple[list[jax.Array | Rows | Updated], list[jax.Array]]:
     """Run `update([*grads, *state, *params]) -> updates, state`, where some grads are `Rows`.
 
-    `tables` says for each input whose rows lie along its first axis, if anyone's do.
+    `tables` says for each input whose rows lie along its first axis, if anyone's do. For the
+    `Repeats` of `train_step`, a table may be written along with its state, and come back `Updated`.
     """
     chosen = {i: table for i, table in enumerate(tables) if table}
 
@@ -135,34 +142,103 @@ def update_by_rows(
     traced = trace(on_whole_tables, {i: _whole_type(inputs[i]) for i in chosen})
     jaxpr = without_dead_code(traced.jaxpr).jaxpr
     num_grads = len(traced.out.unflatten(jaxpr.outvars)[0])
+    num_outs = len(jaxpr.outvars)
     merged: list[int] = []
 
-    def run() -> list[jax.Array | Rows | None]:
+    def run() -> list[jax.Array | Rows | Updated | None]:
         parts = {i: _as_part(i, inputs[i], table) for i, table in chosen.items()}
         outs = _run_on_parts(jaxpr, traced.closure, parts, num_grads)
         _refuse_accumulation(outs, num_grads)
-        writes = []
-        for i, (out, var) in enumerate(zip(outs, jaxpr.outvars, strict=True)):
-            if i in parts and i < num_grads:
-                writes.append(_update_of_table(out, parts[i]))
-            elif i in parts:
-                writes.append(_state_of_table(out, parts[i], inputs[i]))  # type: ignore
-            elif isinstance(out, Part):
-                out.table.refuse("it keeps rows of it outside the state of that parameter")
-            elif i < num_grads or any(var is given for given in jaxpr.invars):
-                # `apply_updates` waits for a dense update's sum, and state that is only handed on
-                # must stay the same array, or `train_step` would copy it.
-                writes.append(Write.unordered(broadcasts.full(out)))
-            else:
-                writes.append(Write(broadcasts.full(out)))
-        results = finish_in_order(writes)
+        fusions = [_Fusion.of(i, outs, parts) for i in parts if i < num_grads]
+        fusions = [fusion for fusion in fusions if fusion.replaced]
+        writes = [write_of(i, out, parts, fusions) for i, out in enumerate(outs)]
+        results = finish_in_order([*writes, *(fusion.write() for fusion in fusions)])
+        for by_number in results[num_outs:]:
+            results = [by_number.get(i, x) for i, x in enumerate(results[:num_outs])]
         merged.extend(i for i, x in enumerate(results) if isinstance(x, Rows) and x._is_merged)
         return results
 
-    results = fill(pruned(run), inputs[: len(jaxpr.outvars)])
+    def write_of(i: int, out: Value, parts: dict[int, Part], fusions: list[_Fusion]) -> Write:
+        if any(i in fusion.replaced or i in fusion.by_slot for fusion in fusions):
+            return Write(None)
+        if i in parts and i >= num_grads:
+            return _state_of_table(out, parts[i], inputs[i])  # type: ignore
+        if i not in parts and isinstance(out, Part):
+            out.table.refuse("it keeps rows of it outside the state of that parameter")
+        result = _update_of_table(out, parts[i]) if i in parts else broadcasts.full(out)  # type: ignore
+        if isinstance(result, Write):
+            return result
+        if i >= num_grads:
+            # State that is only handed on must stay the same array, or `train_step` would copy it.
+            handed_on = any(jaxpr.outvars[i] is given for given in jaxpr.invars)
+            return Write.unordered(result) if handed_on else Write(result)
+        # A table's write waits for the sum of each dense update: here, or in `apply_updates`.
+        if any(fusion.updates_table for fusion in fusions):
+            return added_early(inputs[num_outs + i], result)  # type: ignore
+        return Write.unordered(result)
+
+    results = fill(pruned(run), inputs[:num_outs])
     for i in merged:  # Tracing forgets it, and `apply_updates` would sort the rows again.
         results[i] = Rows._of(results[i].indices, results[i].values, results[i].shape, merged=True)
     return results[:num_grads], results[num_grads:]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Fusion:
+    """The outputs of one table that are written together, by their numbers.
+
+    Attributes:
+        table: Whose they are.
+        replaced: Each array that is overwritten, and its new entries. The table itself has the
+            number of its update.
+        by_slot: The update, if it is handed back as `Rows` instead.
+        updates_table: Whether the table is among `replaced`, as the last.
+    """
+
+    table: Table
+    replaced: dict[int, tuple[Stored, Formula]]
+    by_slot: dict[int, Formula]
+    updates_table: bool = False
+
+    @classmethod
+    def of(cls, number: int, outs: list[Value], parts: dict[int, Part]) -> "_Fusion":
+        """For the table whose gradient is input `number`."""
+        table = parts[number].table
+        own = {i: part for i, part in parts.items() if part.table is table}
+        rows = {i: _rows_of(outs[i], own[i], "its result")[0] for i in own if i < len(outs)}
+        replaced = {
+            i: (old.formula, _formula_of(outs[i], rows[i]))
+            for i, old in own.items()
+            if i in rows and isinstance(old.formula, Stored) and outs[i] is not old
+            if jnp.result_type(rows[i]) == old.rows.dtype
+        }
+        if jnp.result_type(rows[number]) != table.gradient.dtype:
+            return cls(table, replaced, {})
+        update = _formula_of(outs[number], rows[number])
+        parameter = own[len(outs) + number].formula if len(outs) + number in own else None
+        if not isinstance(table.gradient, Repeats) or not isinstance(parameter, Stored):
+            return cls(table, replaced, {number: update})
+        total = Applied(lambda pair: cast(pair[0] + pair[1], pair[0].dtype), [parameter, update])
+        return cls(table, {**replaced, number: (parameter, total)}, {}, updates_table=True)
+
+    def write(self) -> Write:
+        """Gives the outputs by their numbers."""
+        touched = self.table.touched
+        formulas = dict(self.replaced.values()), list(self.by_slot.values())
+        write = write_formulas(self.table.gradient, len(touched.real), *formulas)
+
+        def finish(values: PyTree, ready: jax.Array) -> dict[int, jax.Array | Rows | Updated]:
+            numbers = [*self.replaced, *self.by_slot]
+            results = dict(zip(numbers, write.finish(values, ready), strict=True))
+            if self.by_slot:
+                update = touched.update(results[numbers[-1]])
+                assert isinstance(update, Write)
+                results[numbers[-1]] = update.finish(update.values, ready)
+            elif self.updates_table:
+                results[numbers[-1]] = Updated(results[numbers[-1]])
+            return results
+
+        return Write(write.values, finish)
 
 
 def _run_on_parts(
@@ -190,12 +266,16 @@ def _whole_type(x: jax.Array | Rows) -> jax.ShapeDtypeStruct:
 def _as_part(number: int, x: jax.Array | Rows, table: Table) -> Part:
     source = frozenset({number})
     if not isinstance(x, Rows):
-        return Part(table, table.touched.take(jnp.asarray(x)), reads=source, always=source)
+        array = jnp.asarray(x)
+        formula = Stored(array) if table.touched.fuses(array) else None
+        return Part(table, table.touched.take(array), reads=source, always=source, formula=formula)
     # In half precision, repeats must be summed before anything rounds them.
     terms = [term.values for term in x._terms()]
     unmerged = terms if widen(terms[0]).dtype == x.dtype else None
     rest = jnp.zeros((1, *x.shape[1:]), x.dtype)
-    return Part(table, table.touched.gradient, 0, rest, True, unmerged, source, source)
+    return Part(
+        table, table.touched.gradient, 0, rest, True, unmerged, source, source, None, Gradient()
+    )
 
 
 def _as_stored(new: Value, old: Part) -> Value:
@@ -210,7 +290,7 @@ def _as_stored(new: Value, old: Part) -> Value:
     return dataclasses.replace(new, rows=rows, stored_over=old)
 
 
-def _update_of_table(out: Value, gradient: Part) -> Write:
+def _update_of_table(out: Value, gradient: Part) -> Write | jax.Array:
     table = gradient.table
     if isinstance(out, Part) and out.table is table and out.unmerged is not None:
         return update_write(table.gradient._with_terms(out.unmerged))
@@ -320,7 +400,12 @@ def _combine(
         rest = None if any(x is None for x in rests) else fun(rests)
     reads = frozenset().union(*(x.reads for x in parts))
     always = frozenset().union(*(x.always for x in parts))
-    return Part(first.table, out, first.axis, rest, zero, None, reads, always)
+    formula = Applied(fun, [_formula_of(x, r) for x, r in zip(inputs, rows, strict=True)])
+    return Part(first.table, out, first.axis, rest, zero, None, reads, always, None, formula)
+
+
+def _formula_of(x: Value, rows: jax.Array) -> Formula:
+    return x.formula if isinstance(x, Part) and x.formula else Computed(rows)
 
 
 def _elementwise(eqn: core.JaxprEqn, inputs: list[Value], part: Part) -> Part:

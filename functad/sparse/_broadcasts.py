@@ -61,7 +61,8 @@ def elementwise(eqn: core.JaxprEqn, inputs: Sequence[jax.Array]) -> jax.Array:
     return rebind(eqn, alike)[0]
 
 
-def pruned(fun: Callable[[], PyTree]) -> PyTree:
-    """`fun()`, computing only what its result needs, also outside `jit`."""
+def pruned(fun: Callable[[], PyTree], rule: Callable[..., Sequence] = rebind) -> PyTree:
+    """`fun()`, computing only what its result needs, also outside `jit`, and each by `rule`."""
     traced = trace(fun)
-    return traced.out.unflatten(evaluate(without_dead_code(traced.jaxpr.jaxpr), traced.closure))
+    needed = without_dead_code(traced.jaxpr.jaxpr)
+    return traced.out.unflatten(evaluate(needed, traced.closure, rule))

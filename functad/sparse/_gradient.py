@@ -17,6 +17,7 @@ from functad.core import (
     fill,
     is_custom,
     only,
+    rebind,
     source_line,
     trace,
     warn,
@@ -25,7 +26,8 @@ from functad.core import (
 )
 from functad.sparse._broadcasts import pruned
 from functad.sparse._derived import looked_up
-from functad.sparse._merge import Term
+from functad.sparse._merge import Term, is_plain_rows
+from functad.sparse._native import prefetching
 from functad.sparse._order import wait_for
 from functad.sparse._repeats import Repeats
 from functad.sparse._rewrite import Probes, Rewrite, Rule, Sites
@@ -85,7 +87,8 @@ def sparse_value_and_grad(
     tables = _candidates(part, sparse)
     program = _Program(_trace(loss, part.primals), part.primals, rules, tables)
     sites = _settle_tables(program, part, selected=sparse is not True)
-    outs, grads = pruned(lambda: _differentiate(program, sites))
+    # A gradient that the user gets may be differentiated by rows again, which looks for gathers.
+    outs, grads = pruned(lambda: _differentiate(program, sites), rebind if merged else prefetching)
     if merged:
         grads = [g._merged()._after(g.ready) if isinstance(g, Repeats) else g for g in grads]
     return program.traced.out.unflatten(outs), grads
@@ -125,7 +128,10 @@ def _probe(table: jax.Array, places: Places) -> jax.Array:
 
 
 def _joined(table: jax.Array, terms: Sequence[Term]) -> list[Term]:
-    """The terms as flat lists, one for each kind of block. There is always at least one."""
+    """The terms as flat lists, one for each kind of block. There is always at least one.
+
+    A few lists of whole rows stay apart for a kernel, which reads them where they are.
+    """
     if not terms:
         nowhere = Places.whole_rows(jnp.zeros(0, index_dtype(table.shape[0])), table.shape)
         return [Term(nowhere, _probe(table, nowhere))]
@@ -136,6 +142,9 @@ def _joined(table: jax.Array, terms: Sequence[Term]) -> list[Term]:
     for block, alike in by_block.items():
         corners = [replicated(p.corners).reshape(p.count, len(block.axes)) for p, _ in alike]
         values = [replicated(x).reshape(p.count, *block.shape) for p, x in alike]
+        apart = [Term(Places(at, block), x) for at, x in zip(corners, values, strict=True)]
+        if len(by_block) == 1 and is_plain_rows(apart, jnp.shape(table)):
+            return apart
         joined.append(Term(Places(jnp.concatenate(corners), block), jnp.concatenate(values)))
     return joined
 

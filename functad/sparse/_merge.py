@@ -9,9 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from functad.core import wide
+from functad.core import abstract, cast, wide
+from functad.sparse._native import as_matrix, suits, with_kernel
 from functad.sparse._sizes import is_static
-from functad.sparse._table import Places, add_at, put
+from functad.sparse._table import Block, Places, add_at, put
+
+_MOST_LISTS = 4  # A kernel asks of each row which list it is in. With more, joining is cheaper.
 
 
 class Term(NamedTuple):
@@ -60,7 +63,55 @@ def merge(
     terms: Sequence[Term], shape: tuple[int, ...], dtype: jnp.dtype, slots: int
 ) -> tuple[jax.Array, jax.Array]:
     """The rows that the terms touch, ascending and then padded to `slots`, and the sum in each."""
-    ids = jnp.concatenate([term.places.rows for term in terms])
+    if not is_plain_rows(terms, shape) or not jnp.issubdtype(dtype, jnp.floating):
+        return _merge_by_sorting(terms, shape, dtype, slots)
+    values = [cast(term.values, wide(dtype)) for term in terms]
+    ids, sums = _merge_p.bind(row_numbers(terms), *values, shape=shape, slots=slots)
+    return ids, sums.astype(dtype)
+
+
+def row_numbers(terms: Sequence[Term]) -> jax.Array:
+    return jnp.concatenate([term.places.rows for term in terms])
+
+
+def is_plain_rows(terms: Sequence[Term], shape: tuple[int, ...]) -> bool:
+    """Whether the terms are a few lists of whole rows, of a kind that a kernel can sum."""
+    whole = Block((0,), shape[1:])
+    return (
+        len(terms) <= _MOST_LISTS
+        and is_static(shape[0])
+        and 0 < shape[0] < 2**31
+        and all(p.block == whole and p.corners.ndim == 2 and suits(p.corners, x) for p, x in terms)
+    )
+
+
+def merge_plainly(
+    ids: jax.Array, *values: jax.Array, shape: tuple[int, ...], slots: int
+) -> Sequence[jax.Array]:
+    """`merge` in plain JAX, for whole rows whose numbers are given end to end."""
+    terms = [Term(Places.whole_rows(ids, shape), jnp.concatenate(values))]
+    return _merge_by_sorting(terms, shape, values[0].dtype, slots)
+
+
+def _merge_natively(
+    ids: jax.Array, *values: jax.Array, shape: tuple[int, ...], slots: int
+) -> Sequence[jax.Array]:
+    from functad.codegen import native
+
+    groups = native.group_rows(ids, shape[0], slots)
+    unchanged = jax.make_jaxpr(lambda total: total)(abstract(values[0], ()))
+    matrices = [as_matrix(x) for x in values]
+    [sums] = native.update_rows(unchanged, groups, matrices, [], [], written=0)
+    return groups.rows, sums.reshape(slots, *shape[1:])
+
+
+_merge_p = with_kernel("functad_merge_rows", merge_plainly, _merge_natively)
+
+
+def _merge_by_sorting(
+    terms: Sequence[Term], shape: tuple[int, ...], dtype: jnp.dtype, slots: int
+) -> tuple[jax.Array, jax.Array]:
+    ids = row_numbers(terms)
     if slots == 0:
         return ids[:0], jnp.zeros((0, *shape[1:]), dtype)
     distinct, targets = _distinct(ids, shape[0], slots)

@@ -24,6 +24,8 @@ from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike
 
+from functad.sparse._sharding import on_one_device
+
 set_rows_p = core.Primitive("functad_set_rows")
 
 
@@ -73,11 +75,9 @@ def _cpu_scatter_copies(dtype: np.dtype) -> bool:
 
 def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: ir.Value) -> Sequence[ir.Value]:
     dtype = ctx.avals_in[0].dtype  # type: ignore
-    module = ctx.module_context
-    one_device = getattr(module.axis_context, "num_devices", None) == 1
     if jnp.finfo(dtype).bits < 8 or not _cpu_scatter_copies(dtype):
         method = set_rows
-    elif one_device and not module.lowering_parameters.for_export:
+    elif on_one_device(ctx):
         method = _set_with_numpy
     else:
         method = _set_bits

@@ -70,3 +70,8 @@ class Repeats(Rows):
 
     def _after(self, ready: jax.Array | int) -> Rows:
         return Repeats(self.terms, self.ready + ready, self.shape, self.dtype)
+
+
+def ready_of(rows: Rows) -> jax.Array | int:
+    """What a write to these rows must wait for, beyond their indices."""
+    return rows.ready if isinstance(rows, Repeats) else 0

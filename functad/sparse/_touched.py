@@ -14,9 +14,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from functad.core import cast, wide
-from functad.sparse._merge import sum_terms
+from functad.sparse._fused import can_fuse, fused_write
+from functad.sparse._merge import row_numbers, sum_terms
 from functad.sparse._order import Write
-from functad.sparse._repeats import Repeats
+from functad.sparse._repeats import Repeats, ready_of
 from functad.sparse._rows import Rows
 from functad.sparse._sizes import surely_at_least
 from functad.sparse._table import add_at, put, take
@@ -44,13 +45,16 @@ class Touched(abc.ABC):
         if on_mesh or not surely_at_least(_COPIES * lookups, count):
             merged = rows._merged()
             return _Gathered(rows, merged.values, merged.indices < count, merged)
-        ids = jnp.concatenate([term.places.rows for term in terms])
-        real = jnp.zeros(count, bool).at[ids].set(True, mode="drop")
+        real = jnp.zeros(count, bool).at[row_numbers(terms)].set(True, mode="drop")
         return _Masked(rows, sum_terms(terms, rows.shape, rows.dtype), real)
 
     def as_stored(self, new: jax.Array, old: jax.Array) -> jax.Array:
         """New values for the touched slots, as `put` takes them. `old` is from `take`."""
         return new
+
+    def fuses(self, array: jax.Array) -> bool:
+        """Whether `fused_write` can read and write this array, by these slots."""
+        return False
 
     @abc.abstractmethod
     def take(self, array: jax.Array) -> jax.Array:
@@ -61,23 +65,26 @@ class Touched(abc.ABC):
         """`array` with its touched rows replaced, by `rows` of its dtype from `as_stored`."""
 
     @abc.abstractmethod
-    def update(self, rows: jax.Array) -> Write:
-        """An update for `apply_updates` that adds these rows, one a slot, to the touched rows."""
+    def update(self, rows: jax.Array) -> Write | jax.Array:
+        """An update, by rows or dense, that adds these rows, one a slot, to the touched rows."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Gathered(Touched):
     merged: Rows
 
+    def fuses(self, array: jax.Array) -> bool:
+        return can_fuse(self.given, array)
+
     def take(self, array: jax.Array) -> jax.Array:
         return take(array, self.merged.indices)
 
     def put(self, array: jax.Array, rows: jax.Array) -> Write:
-        ids = self.merged.indices + _ready(self.given)
+        ids = self.merged.indices + ready_of(self.given)
         return _scatter(rows, lambda rows, ready: put(array, ids + ready, rows))
 
     def update(self, rows: jax.Array) -> Write:
-        return update_write(self.merged._with(rows)._after(_ready(self.given)))
+        return update_write(self.merged._with(rows)._after(ready_of(self.given)))
 
 
 class _Masked(Touched):
@@ -90,19 +97,14 @@ class _Masked(Touched):
     def put(self, array: jax.Array, rows: jax.Array) -> Write:
         return Write(rows)
 
-    def update(self, rows: jax.Array) -> Write:
+    def update(self, rows: jax.Array) -> Write | jax.Array:
         if not isinstance(self.given, Repeats):  # The caller gave `Rows`, and expects them back.
             merged = self.given._merged()
             return update_write(merged._with(take(rows, merged.indices)))
-        return Write.unordered(self._where_touched(rows, jnp.zeros_like(rows)))
+        return self._where_touched(rows, jnp.zeros_like(rows))
 
     def _where_touched(self, new: jax.Array, old: jax.Array) -> jax.Array:
         return jnp.where(lax.expand_dims(self.real, range(1, new.ndim)), new, old)
-
-
-def _ready(rows: Rows) -> jax.Array | int:
-    """What a write to these rows must wait for, beyond their indices."""
-    return rows.ready if isinstance(rows, Repeats) else 0
 
 
 def update_write(update: Rows) -> Write:
@@ -120,6 +122,8 @@ def update_write(update: Rows) -> Write:
 def add_rows(table: jax.Array, update: Rows) -> Write:
     """`table + update` in the table's dtype, rounded once as the dense sum would be."""
     table = jnp.asarray(table)
+    if can_fuse(update, table):
+        return _add_fused(table, update)
     if wide(jnp.result_type(table.dtype, update.dtype)) != table.dtype:
         # Added one at a time to a narrower table, small repeats would each be rounded away.
         touched = Touched.of(update)
@@ -130,10 +134,19 @@ def add_rows(table: jax.Array, update: Rows) -> Write:
     def finish(values: list[jax.Array], ready: jax.Array) -> jax.Array:
         total = table
         for (places, _), x in zip(terms, values, strict=True):
-            total = add_at(total, places.in_rows(places.rows + ready + _ready(update)), x)
+            total = add_at(total, places.in_rows(places.rows + ready + ready_of(update)), x)
         return total
 
     return _scatter([term.values for term in terms], finish)
+
+
+def _add_fused(table: jax.Array, update: Rows) -> Write:
+    def add(entry: jax.Array, old: list[jax.Array], _: list[jax.Array]) -> list[jax.Array]:
+        return [cast(old[0] + entry, table.dtype)]
+
+    slots = min(sum(term.places.count for term in update._terms()), len(table))
+    write = fused_write(add, update, slots, [table], [], written=1)
+    return _scatter(write.values, lambda values, ready: write.finish(values, ready)[0])
 
 
 def _scatter(values: PyTree, finish: Callable[[PyTree, jax.Array], PyTree]) -> Write:

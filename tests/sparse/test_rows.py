@@ -70,6 +70,7 @@ def test_bad_input_is_named():
 
 
 def test_the_merge_for_accelerators_gives_the_same_rows(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *xs, cpu, default: default(*xs))
     ids = np.random.default_rng(0).integers(0, 12, 23)  # A length that nothing has compiled for.
     assert_rows(fd.Rows(ids, np.ones((23, 2), "f4"), (10, 2)), dense(ids[ids < 10]))

@@ -35,6 +35,7 @@ from functad.codegen.native._memory import (
     store_channels,
     transposed,
 )
+from functad.codegen.native._rows import group_rows, take_rows, update_rows
 from functad.codegen.native._runtime import Kernel, assembly, compilations, compile_kernel
 from functad.codegen.native._sums import SumLayout, Sums
 
@@ -60,6 +61,7 @@ __all__ = [
     "concatenated",
     "constant",
     "convert",
+    "group_rows",
     "held_as",
     "host",
     "load",
@@ -69,6 +71,8 @@ __all__ = [
     "round_up",
     "store",
     "store_channels",
+    "take_rows",
     "transposed",
+    "update_rows",
     "use_target",
 ]
