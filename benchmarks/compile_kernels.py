@@ -1,4 +1,4 @@
-"""Compile the stencil kernels with the real GPU compiler, on a machine with no GPU.
+"""Compile stencil and particle kernels with the real GPU compiler, on a machine with no GPU.
 
 For an A100, an L4 and an H100, this prints each Pallas kernel's registers and spills. It compiles
 the XLA tiles that a cell may fall back to as well, and fails if any PTX has an atomic. It needs JAX
@@ -23,6 +23,7 @@ import jax
 from jax.experimental import topologies
 
 GPUS = {"A100": (8, 0), "L4": (8, 9), "H100": (9, 0)}
+MODELS = ["network", "diffusion", "particles"]
 DESCRIPTION = """
 gpu_device_info {{
   threads_per_block_limit: 1024 threads_per_warp: 32 shared_memory_per_block: 49152
@@ -62,8 +63,33 @@ def pretend(name):
         yield compile_
 
 
+def compile_particles(gpu, backend, size):
+    """As `compile_model`, for a step of `examples/mpm.py` with a particle for every 16 cells."""
+    sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
+    import mpm
+
+    import functad as fd
+
+    def loss(stiffness, leaves):
+        particles = mpm.Particle(*leaves)
+        at = mpm.corner(particles.x).astype(int)
+        options = {"size": 3, "ndim": 3, "backend": backend}
+        grid = fd.to_grid(mpm.spread, **options)(stiffness, particles, at=at, shape=(size,) * 3)
+        moved = fd.from_grid(mpm.move, **options)(None, particles, grid[..., :3], at=at)
+        return (moved.F**2).sum()
+
+    shapes = (3,), (3,), (3, 3), (3, 3)
+    leaves = [jax.ShapeDtypeStruct((size**3 // 16, *shape), "float32") for shape in shapes]
+    with pretend(gpu) as compile_:
+        both = jax.jit(jax.value_and_grad(loss, (0, 1)))
+        compiled = compile_(both, jax.ShapeDtypeStruct((), "float32"), leaves)
+    print(compiled.memory_analysis().temp_size_in_bytes / (4 * size**3))
+
+
 def compile_model(gpu, model, backend, size):
     """In a process of its own: print the temporary memory, in volumes."""
+    if model == "particles":
+        return compile_particles(gpu, backend, size)
     import _stencil_models as models
 
     model, x = models.MODELS[model], jax.ShapeDtypeStruct((size,) * 3, "float32")
@@ -98,6 +124,7 @@ def report(gpu, model, backend, size):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--gpus", nargs="+", choices=GPUS, default=list(GPUS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--size", type=int, default=256, help="the volume's side")
     parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -106,11 +133,11 @@ def main():
 
     from _harness import table
 
-    cases = itertools.product(args.gpus, ("network", "diffusion"), ("pallas", "xla"))
+    cases = itertools.product(args.gpus, args.models, ("pallas", "xla"))
     rows = [report(*case, args.size) for case in cases]
     header = [
         "GPU",
-        "cell",
+        "model",
         "backend",
         "registers, by kernel",
         "bytes spilled",

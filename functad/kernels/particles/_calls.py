@@ -24,7 +24,7 @@ from functad.kernels.particles._transfer import Role, Shape, Transfer, with_cons
 from functad.tree import PyTree, describe, flatten, refuse_changes
 
 BOUNDARIES = ("zero", "wrap", "edge")
-BACKENDS = ("auto", "native", "xla")
+BACKENDS = ("auto", "native", "pallas", "xla")
 MAX_WINDOW = 2**16
 MAX_CELLS = 2**30  # Cells are numbered with 32 bits, and numbers past the last stand for "outside".
 

@@ -14,7 +14,7 @@ from functad.core import fill, only, warn
 from functad.kernels._dispatch import has_llvm
 from functad.kernels.particles import _xla
 from functad.kernels.particles._scalarize import scalarized
-from functad.kernels.particles._transfer import Transfer
+from functad.kernels.particles._transfer import Role, Transfer
 
 Backend = Callable[[Array, Sequence[Array]], list[Array]]
 """From the int32 corners of one or more particles, and the inputs, to the results."""
@@ -22,24 +22,61 @@ Backend = Callable[[Array, Sequence[Array]], list[Array]]
 
 def choose(spec: Transfer, platform: str, exported: bool) -> Callable[..., list[Array]]:
     """The function from the operands of `spec` to its results."""
+    in_xla = functools.partial(_xla.run, spec, in_order=platform == "cpu")
+    on_xla = functools.partial(_run, spec, in_xla, lax.map)
+    name = _backend_name(spec, platform, exported)
+    # Most refusals come here, and not inside the partitioner, where the message would be buried.
     try:
-        if backend := _compiled(spec, platform, exported):
-            return functools.partial(_run, spec, backend, _all_at_once)
+        backend = _COMPILED[name](spec, platform) if name in _COMPILED else None
     except Unsupported as error:
         _refuse_or_warn(spec, error)
-    backend = functools.partial(_xla.run, spec, in_order=platform == "cpu")
-    return functools.partial(_run, spec, backend, lax.map)
+        return on_xla
+    if backend is None:
+        return on_xla
+    mapper = _all_at_once if name == "native" else lax.map
+
+    def run(*operands: Array) -> list[Array]:
+        try:  # Under a `jit` of its own, a trace that fails half way leaves nothing behind.
+            return jax.jit(functools.partial(_run, spec, backend, mapper))(*operands)
+        except Unsupported as error:
+            _refuse_or_warn(spec, error)
+            return on_xla(*operands)
+
+    return run
 
 
-def _compiled(spec: Transfer, platform: str, exported: bool) -> Backend | None:
-    """The compiled backend that is to be used, if any. Raises `Unsupported` if it cannot be."""
-    is_auto = spec.backend == "auto"
-    if spec.backend == "native" or (is_auto and platform == "cpu" and not exported and has_llvm()):
-        if platform != "cpu" or exported:
-            raise Unsupported("native kernels run only on the CPU of the process that made them")
-        native = importlib.import_module("functad.kernels.particles.native")  # It loads LLVM.
-        return functools.partial(native.run, scalarized(spec, STRUCTURES, "cpu"))
-    return None
+def _backend_name(spec: Transfer, platform: str, exported: bool) -> str:
+    if spec.backend != "auto":
+        return spec.backend
+    if platform == "cpu":
+        return "native" if not exported and has_llvm() else "xla"
+    return "pallas" if platform == "cuda" else "xla"
+
+
+def _native(spec: Transfer, platform: str) -> Backend:
+    if platform != "cpu":
+        raise Unsupported(f"native kernels run on a CPU, and this is a {platform} device")
+    module = importlib.import_module("functad.kernels.particles.native")  # Loads LLVM.
+    return functools.partial(module.run, scalarized(spec, STRUCTURES, "cpu"))
+
+
+def _pallas(spec: Transfer, platform: str) -> Backend | None:
+    """`None` for a transfer that adds to a grid, which XLA does without atomics."""
+    if Role.GRID in spec.outputs:
+        return None
+    pallas = importlib.import_module("functad.kernels.pallas")  # Slow to import.
+    target = pallas.INTERPRET if platform == "cpu" else None
+    if platform == "cuda":
+        target = pallas.choose_target()
+    if target is None and spec.backend == "auto":
+        return None
+    if target is None:
+        raise Unsupported(f"this JAX has no Pallas compiler for this {platform} device")
+    module = importlib.import_module("functad.kernels.particles._pallas")
+    return functools.partial(module.run, scalarized(spec, (), "cuda"), target=target)
+
+
+_COMPILED = {"native": _native, "pallas": _pallas}
 
 
 def _refuse_or_warn(spec: Transfer, error: Unsupported) -> None:

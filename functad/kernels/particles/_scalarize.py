@@ -4,6 +4,7 @@ An input node is a `particle` or a `window`, with the key (which input, which of
 """
 
 import dataclasses
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -38,12 +39,17 @@ class Scalarized:
     before: core.ClosedJaxpr | None  # Work on shared values alone, which gives further tables.
     rows: dict[int, list[Node]]
     windows: dict[int, list[Node]]
-    sums: dict[int, list[Term]]
+    sums: dict[int, Value]
+
+    @functools.cached_property
+    def terms(self) -> list[list[Term]]:
+        """For each of the `sums`, what one particle adds to it."""
+        return [summands(x) for x in self.sums.values()]
 
     @property
     def program(self) -> CellProgram:
         stored = [*self.rows.values(), *self.windows.values()]
-        terms = [term for terms in self.sums.values() for term in terms]
+        terms = [term for terms in self.terms for term in terms]
         return CellProgram([node for nodes in stored for node in nodes], terms)
 
     def tables(self, values: Sequence[Array]) -> list[Array]:
@@ -82,7 +88,7 @@ def scalarized(spec: Transfer, keep: Collection[str], platform: str) -> Scalariz
         before,
         rows={n: list(dense(x).flat) for n, x in of_role(Role.PARTICLE).items()},
         windows={n: list(dense(x).flat) for n, x in of_role(Role.GRID).items()},
-        sums={n: summands(x) for n, x in of_role(Role.SHARED).items()},
+        sums=of_role(Role.SHARED),
     )
 
 

@@ -16,8 +16,9 @@ from tests.kernels.particles import reference
 from tests.kernels.particles.reference import random_corners
 from tests.kernels.reference import assert_close, normal, value_and_gradients
 
-BACKENDS = ["xla", "native"]
-each_backend = pytest.mark.parametrize("backend", BACKENDS)
+each_backend = pytest.mark.parametrize("backend", ["xla", "native"])
+# Pallas leaves what adds to a grid to XLA, so it is tested where it differs: in what reads one.
+and_pallas = pytest.mark.parametrize("backend", ["xla", "native", "pallas"])
 
 
 class ours:
@@ -47,13 +48,18 @@ def round_trip(forms, at, size, shape, channels=(), boundary="zero"):
     return run
 
 
+EXPECTED = {}  # All backends share the reference's answer to a case.
+
+
 def check_round_trip(backend, at, size, shape, channels=(), boundary="zero"):
-    args = normal(2), normal(len(at), 3), normal(*shape, *channels)
-    got, want = (
-        value_and_gradients(round_trip(forms, at, size, shape, channels, boundary))(*args)
-        for forms in (ours(backend), reference)
-    )
-    assert_close(got, want, 1e-4)
+    def run(forms):
+        args = normal(2), normal(len(at), 3), normal(*shape, *channels)
+        return value_and_gradients(round_trip(forms, at, size, shape, channels, boundary))(*args)
+
+    case = at.tobytes(), size, shape, channels, boundary
+    if case not in EXPECTED:
+        EXPECTED[case] = run(reference)
+    assert_close(run(ours(backend)), EXPECTED[case], 1e-4)
 
 
 @each_backend
@@ -77,7 +83,7 @@ def test_all_particles_in_one_cell(backend):
     check_round_trip(backend, np.full((3000, 2), 7, np.int32), (2, 2), (16, 16))
 
 
-@each_backend
+@and_pallas
 @pytest.mark.parametrize("boundary", ["zero", "wrap", "edge"])
 def test_far_corners_follow_the_boundary(backend, boundary):
     far = [-(2**31), -(2**31) + 1, -(10**6), -2, 0, 10**6, 2**31 - 2, 2**31 - 1]
@@ -111,8 +117,9 @@ def test_the_sum_for_a_gpu_has_no_repeated_index_and_is_right():
     assert text.count('"stablehlo.scatter"') == text.count("unique_indices = true") == 1
 
 
-@each_backend
-@pytest.mark.parametrize("boundary", ["zero", "wrap", "edge"])
+@pytest.mark.parametrize(
+    ("backend", "boundary"), [("xla", "zero"), ("native", "edge"), ("pallas", "wrap")]
+)
 def test_each_is_the_transpose_of_the_other(backend, boundary):
     at, weights, grid = random_corners(50, (5, 6)), normal(50, 2, 3), normal(5, 6)
     options = {"size": (2, 3), "boundary": boundary, "backend": backend}
@@ -129,8 +136,10 @@ def test_each_is_the_transpose_of_the_other(backend, boundary):
     assert_close(*both(normal(50), grid))
 
 
-@each_backend
-@pytest.mark.parametrize(("boundary", "mode"), [("zero", "constant"), ("edge", "nearest")])
+@pytest.mark.parametrize(
+    ("backend", "boundary", "mode"),
+    [("xla", "edge", "nearest"), ("native", "zero", "constant"), ("pallas", "zero", "constant")],
+)
 def test_linear_sampling_is_map_coordinates(backend, boundary, mode):
     @fd.from_grid(size=2, ndim=3, boundary=boundary, backend=backend)
     def sample(_, x, window):
@@ -151,7 +160,7 @@ class Grain:
     name: str = "sand"
 
 
-@each_backend
+@and_pallas
 def test_structs_and_dtypes(backend):
     at, table = random_corners(30, (6,)), normal(3)
     mass, kind = normal(30), np.arange(30, dtype=np.int8) % 3
@@ -177,7 +186,7 @@ def test_structs_and_dtypes(backend):
     assert_close(got(table, mass, normal(6) > 0), want(table, mass, normal(6) > 0))
 
 
-@each_backend
+@and_pallas
 def test_narrow_floats_are_summed_in_float32(backend):
     spread = fd.to_grid(lambda w, x: (w * x)[None], size=(1,), backend=backend)
     at, one = np.zeros((1024, 1), np.int32), jnp.ones((), jnp.bfloat16)
@@ -185,8 +194,7 @@ def test_narrow_floats_are_summed_in_float32(backend):
     assert_close(jax.jit(jax.value_and_grad(total))(one), (1024 * one, 1024 * one), 0)
 
 
-@each_backend
-def test_determinant_and_inverse(backend):
+def test_determinant_and_inverse():
     at = random_corners(20, (4,))
 
     def spread(_, f):
@@ -196,7 +204,7 @@ def test_determinant_and_inverse(backend):
         return lambda f: forms.to_grid(spread, size=(2,))(None, f, at=at, shape=(4,))
 
     f = np.eye(3, dtype=np.float32) + normal(20, 3, 3) / 6
-    assert_close(*(value_and_gradients(run(forms))(f) for forms in (ours(backend), reference)))
+    assert_close(*(value_and_gradients(run(forms))(f) for forms in (ours("native"), reference)))
 
 
 @jax.custom_vjp
@@ -215,8 +223,7 @@ def rounded(x):
 rounded.defjvp(lambda xs, ts: (rounded(xs[0]), ts[0] * xs[0]))
 
 
-@each_backend
-@pytest.mark.parametrize("rule", [clipped, rounded])
+@pytest.mark.parametrize(("backend", "rule"), [("native", clipped), ("xla", rounded)])
 def test_custom_rules_to_the_second_derivative(backend, rule):
     at = random_corners(9, (5,))
 

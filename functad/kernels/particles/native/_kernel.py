@@ -72,7 +72,7 @@ class _Plan:
         sizes = [held_as(node.dtype).itemsize for node in program.nodes() if is_float(node.dtype)]
         self.lanes = max(GROUP, target.vector_bytes // max(sizes, default=4))
         self.stored = [*function.rows, *function.windows]  # The results that have a buffer each.
-        self.sums = SumLayout(list(function.sums.values()), target)
+        self.sums = SumLayout(function.terms, target)
         most = max(1, min(_MOST_TASKS, _MOST_SUMS // max(self.sums.size, 1)))
         # `width` is the number of tasks in a phase that computes particles.
         if function.windows:
