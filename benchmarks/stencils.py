@@ -184,7 +184,7 @@ def main():
     )
     parser.add_argument("--cells", nargs="+", choices=[*MODELS], default=[*MODELS])
     parser.add_argument("--peers", nargs="+", choices=installed, default=installed)
-    parser.add_argument("--forms", type=int, help="try only so many plain JAX forms of a cell")
+    parser.add_argument("--forms", type=int, help="try only the first so many plain JAX forms")
     parser.add_argument("--backend", default="auto", help="as for fd.stencil")
     parser.add_argument("--side", type=int, help="of the grid, in place of each cell's usual one")
     parser.add_argument("--odd", action="store_true", help="give each axis another odd length")

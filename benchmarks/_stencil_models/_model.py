@@ -17,7 +17,7 @@ class Model:
     grid: tuple[int, ...]  # An ordinary size.
     params: dict[str, np.ndarray]
     fields: Callable[[tuple[int, ...]], tuple[np.ndarray, ...]]  # The inputs, on any grid.
-    plain: dict[str, Callable]  # The plain JAX forms, by name. The first is the reference.
+    plain: dict[str, Callable]  # The plain JAX forms by name, with the usual winner first.
     operations: int  # For one cell's value. A sum, a product and an `exp` each count as one.
 
     def stencil(self, backend="auto"):

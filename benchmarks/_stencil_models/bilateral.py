@@ -67,9 +67,9 @@ MODEL = Model(
     params=scalars(sigma_space=1.5, sigma_value=0.3),
     fields=lambda grid: (uniform(0, *grid),),
     plain={
+        "scan": by_scan,
         "slices": by_slices,
         "stack": by_stack,
-        "scan": by_scan,
         "windows": windows(cell, 2, 2, "reflect"),
     },
     operations=25 * 8,

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 
 from ._model import Model, normal, scalars
-from ._plain import faces, slices, windows
+from ._plain import faces, slices
 
 FACES = [(0, 1, 1), (2, 1, 1), (1, 0, 1), (1, 2, 1), (1, 1, 0), (1, 1, 2)]
 
@@ -41,6 +41,6 @@ MODEL = Model(
     grid=(96, 96, 96),
     params=scalars(rate=0.1, sharpness=0.5),
     fields=lambda grid: (normal(3, *grid),),
-    plain={"slices": by_slices, "fluxes": by_fluxes, "windows": windows(cell, 1, 3, "edge")},
+    plain={"fluxes": by_fluxes, "slices": by_slices},
     operations=6 * 6 + 1,
 )

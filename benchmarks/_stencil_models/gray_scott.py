@@ -47,6 +47,6 @@ MODEL = Model(
     grid=(1024, 1024),
     params=scalars(spread_u=0.8, spread_v=0.4, feed=0.055, kill=0.062),
     fields=lambda grid: (uniform(0, *grid), uniform(1, *grid) / 2),
-    plain={"slices": by_slices, "rolls": by_rolls, "conv": by_conv},
+    plain={"rolls": by_rolls, "slices": by_slices, "conv": by_conv},
     operations=2 * 11 + 13,
 )

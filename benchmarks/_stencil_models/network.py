@@ -49,8 +49,8 @@ MODEL = Model(
     params={"w": normal(0, 27, 8) / 5, "b": normal(1, 8) / 5, "v": normal(2, 8) / 3},
     fields=lambda grid: (normal(3, *grid),),
     plain={
-        "slices": by_slices,
         "by axis": by_axis,
+        "slices": by_slices,
         "windows": windows(cell, 1, 3, "edge"),
         "conv": by_conv,
     },
