@@ -1,8 +1,9 @@
 """Compile stencil and particle kernels with the real GPU compiler, on a machine with no GPU.
 
-For an A100, an L4 and an H100, this prints each Pallas kernel's registers and spills. It compiles
-the XLA tiles that a cell may fall back to as well, and fails if any PTX has an atomic. It needs JAX
-0.11.2 or newer, and of the same version:
+For each cell of the stencil benchmarks and a particle step, on an A100, an L4 and an H100, this
+prints each Pallas kernel's registers and spills. It compiles the XLA backend that they may fall
+back to as well, and fails if any PTX has an atomic. It needs JAX 0.11.2 or newer, and of the same
+version:
 
     pip install jax-cuda13-plugin jax-cuda13-pjrt nvidia-cuda-nvcc nvidia-cuda-nvdisasm absl-py
     python benchmarks/compile_kernels.py
@@ -20,10 +21,13 @@ import tempfile
 from unittest import mock
 
 import jax
+from _stencil_models import MODELS, jax_step
 from jax.experimental import topologies
 
 GPUS = {"A100": (8, 0), "L4": (8, 9), "H100": (9, 0)}
-MODELS = ["network", "diffusion", "particles"]
+NAMES = [*MODELS, "particles"]
+BACKENDS = ["pallas", "xla"]
+GRIDS = {2: (2048, 2048), 3: (256, 256, 256)}
 DESCRIPTION = """
 gpu_device_info {{
   threads_per_block_limit: 1024 threads_per_warp: 32 shared_memory_per_block: 49152
@@ -86,19 +90,21 @@ def compile_particles(gpu, backend, size):
     print(compiled.memory_analysis().temp_size_in_bytes / (4 * size**3))
 
 
-def compile_model(gpu, model, backend, size):
-    """In a process of its own: print the temporary memory, in volumes."""
-    if model == "particles":
-        return compile_particles(gpu, backend, size)
-    import _stencil_models as models
-
-    model, x = models.MODELS[model], jax.ShapeDtypeStruct((size,) * 3, "float32")
+def compile_model(gpu, name, backend):
+    """In a process of its own: print the temporary memory, as a multiple of the fields' size."""
+    if name == "particles":
+        return compile_particles(gpu, backend, GRIDS[3][0])
+    model = MODELS[name]
+    ndim = len(model.grid)
+    grid = GRIDS[ndim]
+    examples = model.fields((2,) * ndim)
+    fields = [jax.ShapeDtypeStruct(grid + x.shape[ndim:], x.dtype) for x in examples]
     with pretend(gpu) as compile_:
-        compiled = compile_(models.jax_step(model.stencil(backend)), model.params, x)
-    print(compiled.memory_analysis().temp_size_in_bytes / (4 * x.size))
+        compiled = compile_(jax_step(model.stencil(backend)), model.params, *fields)
+    print(compiled.memory_analysis().temp_size_in_bytes / sum(4 * x.size for x in fields))
 
 
-def report(gpu, model, backend, size):
+def report(gpu, model, backend):
     with tempfile.TemporaryDirectory() as folder:
         env = os.environ | {
             "JAX_PLATFORMS": "cpu",
@@ -107,7 +113,7 @@ def report(gpu, model, backend, size):
             "MOSAIC_GPU_DUMP_PTX": "1",
             "MOSAIC_GPU_DUMP_PTXAS": "1",
         }
-        command = [sys.executable, __file__, "--size", str(size), "--one", gpu, model, backend]
+        command = [sys.executable, __file__, "--one", gpu, model, backend]
         done = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True)
         read = lambda pattern: [p.read_text() for p in sorted(pathlib.Path(folder).glob(pattern))]
         kernels, others, logs = read("*.ptx"), read("xla/*.ptx"), "".join(read("*.ptxas"))
@@ -124,27 +130,27 @@ def report(gpu, model, backend, size):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--gpus", nargs="+", choices=GPUS, default=list(GPUS))
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
-    parser.add_argument("--size", type=int, default=256, help="the volume's side")
+    parser.add_argument("--models", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
     parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.one:
-        return compile_model(*args.one, args.size)
+        return compile_model(*args.one)
 
     from _harness import table
 
-    cases = itertools.product(args.gpus, args.models, ("pallas", "xla"))
-    rows = [report(*case, args.size) for case in cases]
+    cases = itertools.product(args.gpus, args.models, args.backends)
+    rows = [report(*case) for case in cases]
     header = [
         "GPU",
         "model",
         "backend",
         "registers, by kernel",
         "bytes spilled",
-        "temporary volumes",
+        "temporary memory / fields",
         "atomics",
     ]
-    table(f"Value and both gradients on {args.size}^3, JAX {jax.__version__}", header, rows)
+    table(f"Value and both gradients on 2048^2 or 256^3 cells, JAX {jax.__version__}", header, rows)
     if any(row[-1] for row in rows):
         sys.exit("The PTX has atomics.")
 

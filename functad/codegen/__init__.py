@@ -37,6 +37,7 @@ from functad.codegen._values import (
     Value,
     check_size,
     dense,
+    entries,
     summands,
     table,
 )
@@ -63,6 +64,7 @@ __all__ = [
     "check_type",
     "copy",
     "dense",
+    "entries",
     "hoist",
     "inputs",
     "is_float",

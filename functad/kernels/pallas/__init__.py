@@ -1,9 +1,9 @@
 """GPU kernels for a cell and for its gradient, compiled from the cell's jaxpr."""
 
 from functad.kernels.pallas._backward import backward
+from functad.kernels.pallas._devices import choose_target
 from functad.kernels.pallas._forward import check, forward
 from functad.kernels.pallas._interpret import Interpreter
-from functad.kernels.pallas._targets import choose_target
 
 INTERPRET = Interpreter()
 

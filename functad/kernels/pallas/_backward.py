@@ -1,12 +1,16 @@
 """The backward kernels.
 
-A field's gradient is *gathered*: the thread that owns a place adds up what each neighbouring cell
-sends there, so each is written once and nothing needs an atomic. The neighbours' cotangents are
-computed again, from the inputs or from a few values that an earlier kernel stored (the *cut*).
-A shared parameter's gradient is a sum over cells, kept in registers, some dozens to a kernel.
+A cell *sends* a cotangent to each entry of its window. A field's gradient is gathered: the thread
+that owns a cell adds up what each neighbour sends there, so each gradient is written once and
+nothing needs an atomic. The thread computes what its neighbours send again, from the inputs or from
+a few values that an earlier kernel stored for each cell. Those values are called the *cut*.
+
+A shared parameter's gradient is a sum over cells. It is kept in registers, some dozens of sums to a
+kernel, unless the cell is wide: see `_wide.py`.
 """
 
 import collections
+import dataclasses
 import functools
 import itertools
 import math
@@ -17,16 +21,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functad.codegen import Node, needed, too_large, widened
+from functad.codegen import (
+    CellProgram,
+    Node,
+    Term,
+    dense,
+    entries,
+    needed,
+    summands,
+    too_large,
+    widened,
+)
 from functad.kernels import _scalarize
 from functad.kernels._boundary import Field, Rule, repeated, sources
 from functad.kernels._cell import Cell
-from functad.kernels.pallas import _plan
-from functad.kernels.pallas._body import Kernel, Target, check_size, run
-from functad.kernels.pallas._forward import inputs_by_name, named
+from functad.kernels.pallas import _plan, _wide
+from functad.kernels.pallas._body import Kernel, check_size, run
+from functad.kernels.pallas._forward import check_loops, inputs_by_name, kept, named
 from functad.kernels.pallas._sites import Cut, Halo, Offset, Sites, Slab, shifted
+from functad.kernels.pallas._target import Target
 
-_MAX_SUMS = 1_024
+_MAX_SUMS = 1_024  # With more sums than this, a cell is treated as wide.
 _MAX_OPERATIONS = 30_000
 
 # For each field and channel, the cotangent that a cell sends to each offset.
@@ -62,56 +77,114 @@ def _backward(
     if not (any(given) and any(wanted) and all(grid)):
         return grads
 
-    shares = _scalarize.gradients(cell, given, wanted)
-    shares = {i: x for i, x in shares.items() if not all(node.equals(0) for node in x.flat)}
-    sent = {i: _by_offset(cell, x) for i, x in shares.items() if i >= cell.num_shared}
-    terms = (node for i, x in shares.items() if i not in sent for node in x.flat)
-    sums = list(dict.fromkeys(node for node in terms if not node.equals(0)))
-    if len(sums) > _MAX_SUMS:
-        raise too_large(f"sums for {len(sums):,} parameters, and the limit is {_MAX_SUMS:,}")
-
+    shares = _scalarize.gradients(cell, given, wanted, kept(cell))
+    terms = [(i, term) for i, x in shares.items() if i < cell.num_shared for term in summands(x)]
+    sent = {i: _by_offset(cell, dense(x)) for i, x in shares.items() if i >= cell.num_shared}
+    sent = {i: channels for i, channels in sent.items() if any(channels)}
     roots = collections.defaultdict(list)
     for offset, node in (item for x in sent.values() for to in x for item in to.items()):
         roots[offset].append(node)
     cut = _plan.choose_cut(roots)
-    together = bool(sent) and not cut and len(sums) <= _plan.MAX_SUMS // 2
-    groups = [] if together else _plan.group(sums, cut)
-    size = sum(len(needed(a + b)) for a, b in groups)
-    if size > _MAX_OPERATIONS:
-        raise too_large(f"{size:,} operations going back, and the limit is {_MAX_OPERATIONS:,}")
 
     arrays = inputs_by_name(cell, shared, fields) | named("cotangent", cotangents)
-    order, totals = [], []
-    places: Cut = {}
-    for some_sums, stored in groups:
-        packs = _plan.pack(stored, grid)
-        outs, total = run(_own_cell(cell, grid, some_sums, packs, target), arrays, target)
-        for pack, x in zip(packs, outs, strict=True):
-            name = ("cut", len(places))
-            arrays[name] = x
-            places |= {node: (name, i, len(pack)) for i, node in enumerate(pack)}
-        order, totals = order + some_sums, [*totals, total]
-    # Fields with one boundary have the same neighbours, and share a kernel.
-    by_boundary: dict[Field, Sent] = collections.defaultdict(dict)
-    for i in sent:
-        by_boundary[cell.fields[i - cell.num_shared].tangent()][i] = sent[i]
-    own = sums if together else []
-    for field, some in by_boundary.items():
-        outs, total = _field_gradients(cell, field, grid, some, places, own, arrays, target)
-        order += own
-        totals.append(total)
-        own = []
-        for i, x in zip(some, outs, strict=True):
-            grads[i] = x
-
-    if sums:
-        # A last entry of 0 serves the parameters that no cell uses.
-        totals = jnp.pad(jnp.concatenate([x for x in totals if x is not None]), (0, 1))
-        column = {node: i for i, node in enumerate(order)}
-        for i in sorted(shares.keys() - sent.keys()):
-            where = np.array([column.get(node, len(order)) for node in shares[i].flat], np.int32)
-            grads[i] = totals[where.reshape(shares[i].shape)].astype(inputs[i].dtype)
+    launches = _Launches(cell, grid, target, arrays)
+    program = CellProgram(list(itertools.chain(*roots.values())), [term for _, term in terms])
+    if _plan.is_wide(program.roots()) or sum(t.positions.size for t in program.sums) > _MAX_SUMS:
+        totals, found = launches.for_wide_cell(program, sent, cut)
+    else:
+        totals, found = launches.for_small_cell(program.sums, sent, cut)
+    for i, x in found.items():
+        grads[i] = x
+    for i in dict.fromkeys(i for i, _ in terms):
+        pairs = zip(terms, totals, strict=True)
+        parts = [_in_position(x, term, inputs[i].size) for (j, term), x in pairs if j == i]
+        grads[i] = sum(parts[1:], parts[0]).reshape(inputs[i].shape).astype(inputs[i].dtype)
     return grads
+
+
+def _in_position(total: Any, term: Term, size: int) -> Any:
+    """A term's sum as a flat gradient. This is a gather, since a scatter would use atomics."""
+    source = np.full(size, term.positions.size, np.int32)
+    source[term.positions.ravel()] = np.arange(term.positions.size)
+    return jnp.pad(total.ravel(), (0, 1))[source]
+
+
+@dataclasses.dataclass
+class _Launches:
+    """Runs the kernels of one backward pass. Each may read what the earlier ones stored."""
+
+    cell: Cell
+    grid: Offset
+    target: Target
+    arrays: dict[Any, Any]
+    stored: Cut = dataclasses.field(default_factory=dict)
+
+    def for_wide_cell(
+        self, program: CellProgram, sent: Sent, cut: list[Node]
+    ) -> tuple[list[Any], dict[int, Any]]:
+        """The sum of each of the program's terms, and the gradients of the fields."""
+        nodes = program.nodes()
+        _check_operations(len(nodes))
+        check_loops(nodes)
+        totals, packs = [], _plan.pack(cut, self.grid)
+        if program.sums or packs:
+            totals, outs = _wide.own_cells(
+                self.cell, self.grid, program.sums, packs, self.arrays, self.target
+            )
+            self._remember(packs, outs)
+        return totals, self._gather_all(sent, [])[0]
+
+    def for_small_cell(
+        self, terms: Sequence[Term], sent: Sent, cut: list[Node]
+    ) -> tuple[list[Any], dict[int, Any]]:
+        """The same, with the sums in registers."""
+        numbers = [entries(term) for term in terms]
+        sums = list(dict.fromkeys(itertools.chain(*numbers)))
+        # A few sums ride along in the kernel that gathers, which saves a pass over the grid.
+        together = bool(sent) and not cut and len(sums) <= _plan.MAX_SUMS // 2
+        groups = [] if together else _plan.group(sums, cut)
+        _check_operations(sum(len(needed(a + b)) for a, b in groups))
+        order, vectors = [], []
+        for some_sums, stored in groups:
+            packs = _plan.pack(stored, self.grid)
+            kernel = _own_cell(self.cell, self.grid, some_sums, packs, self.target)
+            outs, vector = run(kernel, self.arrays, self.target)
+            self._remember(packs, outs)
+            order += some_sums
+            vectors.append(vector)
+        gradients, vector = self._gather_all(sent, sums if together else [])
+        if not sums:
+            return [], gradients
+        totals = vector if together else jnp.concatenate([x for x in vectors if x is not None])
+        column = {node: i for i, node in enumerate(sums if together else order)}
+        return [totals[np.array([column[n] for n in ns], np.int32)] for ns in numbers], gradients
+
+    def _remember(self, packs: list[list[Node]], outs: list[Any]) -> None:
+        for pack, x in zip(packs, outs, strict=True):
+            name = ("cut", len(self.stored))
+            self.arrays[name] = x
+            self.stored |= {node: (name, i, len(pack)) for i, node in enumerate(pack)}
+
+    def _gather_all(self, sent: Sent, sums: list[Node]) -> tuple[dict[int, Any], Any]:
+        """Each field's gradient, and a vector of the `sums`."""
+        # Fields with one boundary have the same neighbours, and share a kernel.
+        by_boundary: dict[Field, Sent] = collections.defaultdict(dict)
+        for i in sent:
+            by_boundary[self.cell.fields[i - self.cell.num_shared].tangent()][i] = sent[i]
+        gradients, vector = {}, None
+        for field, some in by_boundary.items():
+            own = [] if gradients else sums
+            outs, total = _field_gradients(
+                self.cell, field, self.grid, some, self.stored, own, self.arrays, self.target
+            )
+            gradients |= dict(zip(some, outs, strict=True))
+            vector = total if own else vector
+        return gradients, vector
+
+
+def _check_operations(count: int) -> None:
+    if count > _MAX_OPERATIONS:
+        raise too_large(f"{count:,} operations going back, and the limit is {_MAX_OPERATIONS:,}")
 
 
 def _by_offset(cell: Cell, cotangent: np.ndarray) -> list[dict[Offset, Node]]:
@@ -129,14 +202,14 @@ def _own_cell(
 
     def fill(sites: Sites) -> None:
         roots = [*sums, *itertools.chain(*packs)]
-        placed = sites.place(dict.fromkeys(sites.tile, roots), {})
+        placed = sites.place(dict.fromkeys(sites.strip, roots), {})
         for pack in packs:
             value = lambda channel, site, pack=pack: placed[pack[channel], site]
             sites.output((len(pack),), pack[0].dtype, value)
         for node in sums:
             sites.total(node, placed)
 
-    return _plan.tiled(cell, grid, target, fill, len(sums))
+    return _plan.in_strips(cell, grid, target, fill, len(sums))
 
 
 def _field_gradients(
@@ -168,7 +241,7 @@ def _field_gradients(
     def fill(sites: Sites) -> None:
         _gather(sites, field, sent, cut, sums, inline, slabs)
 
-    return run(_plan.tiled(cell, grid, target, fill, len(sums)), arrays, target)
+    return run(_plan.in_strips(cell, grid, target, fill, len(sums)), arrays, target)
 
 
 def _folds(rule: Rule) -> bool:
@@ -215,11 +288,11 @@ def _gather(
                 holds &= read.at.eq(sites.origin[axis] + s)
         return holds
 
-    # One column of senders along the tile at a time: its loads are used up before the next begins.
+    # One column of senders along the strip at a time: its loads are used up before the next begins.
     columns = collections.defaultdict(list)
     for i, channels in sent.items():
         for channel, to in enumerate(channels):
-            for offset, site in itertools.product(to, sites.tile):
+            for offset, site in itertools.product(to, sites.strip):
                 for sender in _senders(field, sites.grid, offset, fold):
                     term = (i, channel, site), to[offset], sender, offset
                     columns[shifted(site, sender)[1:]].append(term)
@@ -235,14 +308,14 @@ def _gather(
             total = totals.get(key, term.like(0))
             totals[key] = arrives(key[2], sender, offset).select(total + term, total)
         if column == own:
-            placed = sites.place(dict.fromkeys(sites.tile, sums), {})
+            placed = sites.place(dict.fromkeys(sites.strip, sums), {})
             for node in sums:
                 sites.total(node, placed)
 
     for i, channels in sent.items():
         aval, width = cell.jaxpr.in_avals[i], len(channels)
         wide = widened(aval.dtype)
-        for channel, site in itertools.product(range(width), sites.tile):
+        for channel, site in itertools.product(range(width), sites.strip):
             total = totals.get((i, channel, site), sites.graph.const(0, aval.dtype)).astype(wide)
             for k, slab in enumerate(slabs):
                 total += sites.border(("border", i, k), wide, slab, site, channel, width)

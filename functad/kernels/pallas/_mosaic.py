@@ -1,7 +1,7 @@
 """Launching by Mosaic GPU.
 
 Each thread runs the body on scalars of its own, as in CUDA. So a thread can load from any address,
-and a kernel reads the caller's arrays as they are, with no padded copy. What Pallas has no word for
+and a kernel reads the caller's arrays as they are, with no padded copy. What Pallas has no name for
 (the thread's number, a masked store, a warp's sum, CUDA's maths library) uses `inline_mgpu`.
 """
 
@@ -19,7 +19,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu, llvm, math, memref
 
 from functad.codegen import INT, LIBRARY, is_float
-from functad.kernels.pallas._body import LANES, Body, Target
+from functad.kernels.pallas._target import BLOCK, Body, Target
 
 _WARP = 32
 
@@ -73,23 +73,26 @@ _DIRECT: dict[str, Callable[..., Any]] = {
 class Mosaic(Target):
     sum_span: ClassVar[int] = _WARP
 
-    def lanes(self, registers: int) -> int:
+    def block_size(self, registers: int) -> int:
         # Mosaic GPU lets one block have all of a core's registers, and the assembler then takes up
         # to 255 a thread, which leaves few threads running. A larger block is the way to cap them.
-        return max(2**16 // registers // LANES, 1) * LANES if registers < 255 else LANES
+        return max(2**16 // registers // BLOCK, 1) * BLOCK if registers < 255 else BLOCK
 
-    def launch(self, body: Body, blocks: int, lanes: int, outs: list[Any], *args: Any) -> Any:
+    def launch(self, body: Body, blocks: int, block_size: int, outs: list[Any], *args: Any) -> Any:
         def stencil(*refs: Any) -> None:
-            thread = lambda: gpu.thread_id(gpu.Dimension.x)
-            lane = _inline(lambda: arith.index_cast(ir.IntegerType.get_signless(32), thread()), INT)
-            body(lax.axis_index("block"), lane, *refs)
+            def number() -> Any:
+                index = gpu.thread_id(gpu.Dimension.x)
+                return arith.index_cast(ir.IntegerType.get_signless(32), index)
+
+            thread = _inline(number, INT)
+            body(lax.axis_index("block"), thread, *refs)
 
         return plgpu.kernel(
             stencil,
             out_type=[jax.core.ShapedArray(out.shape, out.dtype) for out in outs],
             grid=(blocks,),
             grid_names=("block",),
-            num_threads=lanes // LANES,
+            num_threads=block_size // BLOCK,
             thread_name="group",
             compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
         )(*args)
@@ -104,7 +107,9 @@ class Mosaic(Target):
 
         _inline(store, None, index, value, mask, ref=ref)
 
-    def store_sums(self, ref: Any, block: Any, lane: Any, lanes: int, sums: list[Any]) -> None:
+    def store_sums(
+        self, ref: Any, block: Any, thread: Any, block_size: int, sums: list[Any]
+    ) -> None:
         def warp_sum(x: Any) -> Any:
             constant = lambda n: arith.constant(ir.IntegerType.get_signless(32), n)
             for distance in (16, 8, 4, 2, 1):
@@ -112,8 +117,8 @@ class Mosaic(Target):
                 x = arith.addf(x, other[0])
             return x
 
-        row = block * np.int32(lanes // _WARP) + lax.div(lane, np.int32(_WARP))
-        first = lax.eq(lane & np.int32(_WARP - 1), np.int32(0))
+        row = block * np.int32(block_size // _WARP) + lax.div(thread, np.int32(_WARP))
+        first = lax.eq(thread & np.int32(_WARP - 1), np.int32(0))
         for column, x in enumerate(sums):
             index = row * np.int32(len(sums)) + np.int32(column)
             self.store(ref, index, _inline(warp_sum, x.dtype, x), first)

@@ -1,4 +1,4 @@
-"""The choices that affect only speed: what to store, which sums go together, and tile sizes."""
+"""The choices that affect only speed: what to store, which sums go together, and strip sizes."""
 
 import collections
 import itertools
@@ -7,14 +7,16 @@ from collections.abc import Callable, Sequence
 
 from functad.codegen import BOOL, LIBRARY, Node, is_float, needed
 from functad.kernels._cell import Cell
-from functad.kernels.pallas._body import MAX_ELEMENTS, Kernel, Target
+from functad.kernels.pallas._body import MAX_ELEMENTS, Kernel
 from functad.kernels.pallas._sites import Offset, Sites
+from functad.kernels.pallas._target import Target
 
 MAX_SUMS = 64  # Running sums that a thread keeps in registers.
 _STORE_COST = 120  # Writing a value and reading it back takes as long as this many operations.
-_TILE_NODES = 5_000  # A larger kernel gets a smaller tile.
+_STRIP_NODES = 5_000  # A larger kernel gets a smaller strip.
 _THREADS = 2**18  # Enough to fill any GPU several times over.
 _REGISTERS = 255  # The most that a thread can have.
+_FROM_STRUCTURES = ("item", "result")  # The operations that read an array, or a loop's result.
 _SPARE = 32  # Registers for addresses, and for loads issued ahead.
 
 
@@ -53,6 +55,9 @@ def choose_cut(roots: dict[Offset, list[Node]]) -> list[Node]:
         else:
             users.update({n: users[node] for n in behind if n in cut})
 
+    # A neighbour never runs a loop, a lookup or a matrix product again.
+    cut |= {node for node in needed(everything, cut) if node.op in _FROM_STRUCTURES}
+
     # Two kernels may round one expression differently, so a test such as `x * w == largest` must
     # be made by the kernel that found `largest`.
     if cut:
@@ -60,8 +65,13 @@ def choose_cut(roots: dict[Offset, list[Node]]) -> list[Node]:
             if node.op == "eq" and is_float(node.args[0].dtype) and all(map(computed, node.args)):
                 cut |= {node} if node.args[0] is not node.args[1] else set()
     kept = [node for node in needed(everything, cut) if node in cut]
-    whole = [node for node in everything if computed(node)]
+    whole = [node for node in everything if computed(node) or is_wide([node])]
     return kept if len(kept) < len(whole) else whole
+
+
+def is_wide(roots: Sequence[Node]) -> bool:
+    """Whether the nodes come from a loop, a lookup or a matrix product."""
+    return any(node.op in _FROM_STRUCTURES for node in needed(roots))
 
 
 def group(sums: Sequence[Node], cut: Sequence[Node]) -> list[tuple[list[Node], list[Node]]]:
@@ -106,7 +116,7 @@ def pack(stored: Sequence[Node], grid: Offset) -> list[list[Node]]:
 def live_values(kernel: Kernel) -> int:
     """The most values that a thread holds at once, if it computes them in the order given."""
     nodes = kernel.nodes
-    kept = {*kernel.sums.values(), *kernel.hoisted, *(n for _, *ns in kernel.stores for n in ns)}
+    kept = {*kernel.sums.values(), *kernel.hoisted, *kernel.stored}
     uses = collections.Counter(arg for node in nodes for arg in node.args)
     ends = dict.fromkeys(kept, len(nodes))
     change = [0] * (len(nodes) + 1)
@@ -122,25 +132,25 @@ def live_values(kernel: Kernel) -> int:
     return max(itertools.accumulate(change))
 
 
-def tiled(
+def in_strips(
     cell: Cell, grid: Offset, target: Target, fill: Callable[[Sites], None], num_sums: int = 0
 ) -> Kernel:
-    """The kernel that `fill` makes, with the largest tile whose values stay in registers."""
+    """The kernel that `fill` makes, with the largest strip whose values stay in registers."""
 
     def attempt(cells: int, registers: int = _REGISTERS) -> Kernel:
         steps = 1
         if num_sums:  # More steps leave fewer partial sums to add and to store.
             steps = min(math.prod(grid) // (cells * _THREADS), 64)
             steps = max(steps, min(num_sums // 4, 16), 1)
-        tile = (cells, *(1 for _ in grid[1:]))
-        fill(sites := Sites(cell, grid, tile, steps, target.lanes(registers)))
+        strip = (cells, *(1 for _ in grid[1:]))
+        fill(sites := Sites(cell, grid, strip, steps, target.block_size(registers)))
         return sites.kernel
 
     single = attempt(1)
-    if math.prod(grid) < target.tile_from:
+    if math.prod(grid) < target.strips_from:
         return single
-    # A tile lies along the first axis; with only one axis, that would scatter a warp's loads.
-    most = min(grid[0], _TILE_NODES // len(single.nodes)) if len(grid) > 1 else 1
+    # A strip lies along the first axis; with only one axis, that would scatter a warp's loads.
+    most = min(grid[0], _STRIP_NODES // len(single.nodes)) if len(grid) > 1 else 1
     for cells in (n for n in (4, 2, 1) if n <= most):
         need = live_values(attempt(cells)) + _SPARE
         if need <= _REGISTERS:

@@ -1,8 +1,10 @@
 """Which cells a thread works on, and where their neighbours are in memory.
 
-Threads are numbered along the last grid axis first, so a warp reads consecutive addresses whatever
-the grid's shape. An *offset* is counted from the thread's first cell. Every address is brought
-inside its array before it is read, and what must not count is then selected away.
+A thread has a *strip* of one to four cells along the first grid axis, which share their loads. A
+*site* is the position of a cell, counted from the thread's first cell. Threads are numbered along
+the last grid axis first, so a warp reads consecutive addresses whatever the grid's shape. Every
+address is brought inside its array before it is read, and a value from a position that should not
+count is then replaced by a select.
 """
 
 import functools
@@ -14,10 +16,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from functad.codegen import BOOL, INT, Graph, Node, copy, widened
+from functad.codegen import BOOL, INT, CellProgram, Graph, Node, copy, widened
 from functad.kernels._boundary import Field, Sides, is_constant
 from functad.kernels._cell import Cell
-from functad.kernels.pallas._body import LANES, Kernel
+from functad.kernels.pallas._body import Kernel, Store
+from functad.kernels.pallas._target import BLOCK
 
 Offset = tuple[int, ...]
 Slab = tuple[int, int, int]  # An axis, a start and a size.
@@ -28,7 +31,7 @@ def shifted(a: Offset, b: Offset) -> Offset:
     return tuple(i + j for i, j in zip(a, b, strict=True))
 
 
-def _unravel(number: Node, shape: Sequence[int]) -> list[Node]:
+def unravel(number: Node, shape: Sequence[int]) -> list[Node]:
     digits = []
     for size in reversed(shape[1:]):
         rest = number / size
@@ -91,21 +94,23 @@ class Position(NamedTuple):
 
 
 class Sites:
-    """Builds a kernel whose threads each have a `tile` of cells, for each of `steps` steps."""
+    """Builds a kernel whose threads each have a `strip` of cells, for each of `steps` steps."""
 
-    def __init__(self, cell: Cell, grid: Offset, tile: Offset, steps: int, lanes: int) -> None:
-        counts = [-(-n // t) for n, t in zip(grid, tile, strict=True)]
-        self._start(cell, grid, math.prod(counts), steps, lanes)
-        self.tile: list[Offset] = list(np.ndindex(tile))
-        self.origin = [i * t for i, t in zip(_unravel(self.number, counts), tile, strict=True)]
-        self.bounds = [(0, (count - 1) * t) for count, t in zip(counts, tile, strict=True)]
+    def __init__(
+        self, cell: Cell, grid: Offset, strip: Offset, steps: int, block_size: int
+    ) -> None:
+        counts = [-(-n // t) for n, t in zip(grid, strip, strict=True)]
+        self._start(cell, grid, math.prod(counts), steps, block_size)
+        self.strip: list[Offset] = list(np.ndindex(strip))
+        self.origin = [i * t for i, t in zip(unravel(self.number, counts), strip, strict=True)]
+        self.bounds = [(0, (count - 1) * t) for count, t in zip(counts, strip, strict=True)]
 
-    def _start(self, cell: Cell, grid: Offset, threads: int, steps: int, lanes: int) -> None:
+    def _start(self, cell: Cell, grid: Offset, threads: int, steps: int, block_size: int) -> None:
         self.cell, self.grid, self.graph = cell, grid, Graph()
-        self.kernel = Kernel(threads, min(steps, -(-threads // lanes)), lanes)
+        self.kernel = Kernel(threads, min(steps, -(-threads // block_size)), block_size)
         self.true = self.graph.const(True, BOOL)
         thread = self.graph.node("thread", INT)
-        self.live = thread < threads if threads % (lanes * self.kernel.steps) else self.true
+        self.live = thread < threads if threads % (block_size * self.kernel.steps) else self.true
         # The `max` tells the compiler the sign, which makes the divisions cheaper.
         self.number = thread.apply("min", threads - 1).apply("max", 0)
         self.wraps = (False,) * len(grid)  # The axes on which a cell past the end is at the start.
@@ -183,31 +188,45 @@ class Sites:
         """The cell's nodes `jobs[offset]` for the cell at each offset. `cut` is read back."""
 
         def read(node: Node, site: Offset) -> Node:
-            if node in cut:
-                name, channel, width = cut[node]
-                return self.load(name, node.dtype, site, channel, width)
-            number, offset, channel = node.key
-            if node.op == "cotangent":
-                width = self.cell.out_avals[number].size
-                return self.load((node.op, number), node.dtype, site, channel, width)
-            return self.window_entry(number, site, offset, channel)
+            if node not in cut:
+                return self._input(node, site)
+            name, channel, width = cut[node]
+            return self.load(name, node.dtype, site, channel, width)
 
         return copy(self.graph, jobs, read, cut)
+
+    def run_program(self, roots: Sequence[Node]) -> dict[Node, Node]:
+        """The cell's nodes `roots` for the thread's one cell. Unlike `place`, it takes any node."""
+        (site,) = self.strip
+        aliases = self.kernel.aliases
+        for node in CellProgram(roots).nodes():
+            if node.op in ("field", "cotangent"):
+                aliases[node] = self._input(node, site)
+        placed = {root: self.graph.node("alias", root.dtype, root) for root in roots}
+        aliases.update({alias: root for root, alias in placed.items()})
+        return placed
+
+    def _input(self, node: Node, site: Offset) -> Node:
+        number, offset, channel = node.key
+        if node.op == "field":
+            return self.window_entry(number, site, offset, channel)
+        width = self.cell.out_avals[number].size
+        return self.load((node.op, number), node.dtype, site, channel, width)
 
     def output(self, shape: Offset, dtype: Any, value: Callable[[int, Offset], Node]) -> None:
         """Add an output with `shape` at each cell, which holds `value(channel, offset)`."""
         kernel, width = self.kernel, math.prod(shape)
-        for site in self.tile:
+        for site in self.strip:
             mask = self.live & self.inside(site)
             for channel in range(width):
                 index = self.address(site) * width + channel
-                kernel.stores.append((len(kernel.outputs), index, value(channel, site), mask))
+                kernel.stores.append(Store(len(kernel.outputs), index, value(channel, site), mask))
         kernel.outputs.append(jax.ShapeDtypeStruct((*self.grid, *shape), dtype))
 
     def total(self, node: Node, placed: dict[tuple[Node, Offset], Node]) -> None:
         """Add a sum over all cells."""
         leaf = total = self.graph.node("sum", widened(node.dtype), len(self.kernel.sums))
-        for site in self.tile:
+        for site in self.strip:
             term = placed[node, site].astype(total.dtype)
             total = (self.live & self.inside(site)).select(total + term, total)
         self.kernel.sums[leaf] = total
@@ -223,12 +242,12 @@ class Halo(Sites):
     def __init__(self, cell: Cell, grid: Offset, radius: Offset) -> None:
         padded = [n + 2 * r for n, r in zip(grid, radius, strict=True)]
         self.boxes = {a: (*grid[:a], 2 * r, *padded[a + 1 :]) for a, r in enumerate(radius) if r}
-        self._start(cell, grid, sum(map(math.prod, self.boxes.values())), 1, LANES)
-        self.tile = [(0,) * len(grid)]
+        self._start(cell, grid, sum(map(math.prod, self.boxes.values())), 1, BLOCK)
+        self.strip = [(0,) * len(grid)]
         self.bounds = [(-r, n + r - 1) for n, r in zip(grid, radius, strict=True)]
         self.origin, first = [self.number] * len(grid), 0
         for axis, box in self.boxes.items():
-            at = _unravel(self.number - first, box)
+            at = unravel(self.number - first, box)
             at[axis] = (at[axis] < radius[axis]).select(at[axis], at[axis] + grid[axis])
             at[axis:] = [i - r for i, r in zip(at[axis:], radius[axis:], strict=True)]
             here = self.number >= first if first else self.true
@@ -238,6 +257,6 @@ class Halo(Sites):
     def output(self, shape: Offset, dtype: Any, value: Callable[[int, Offset], Node]) -> None:
         kernel, width = self.kernel, math.prod(shape)
         for channel in range(width):
-            index, node = self.number * width + channel, value(channel, self.tile[0])
-            kernel.stores.append((len(kernel.outputs), index, node, self.live))
+            index, node = self.number * width + channel, value(channel, self.strip[0])
+            kernel.stores.append(Store(len(kernel.outputs), index, node, self.live))
         kernel.outputs.append(jax.ShapeDtypeStruct((kernel.threads, *shape), widened(dtype)))

@@ -171,6 +171,35 @@ def integers(x, small, flag, n):
     return wrapped, mixed, flag.any() & (x[1] > 0), jnp.where(flag, x, small).sum(), flag.sum()
 
 
+def two_layers(w, b, v, x):
+    """The first product widens its vector and the second narrows it."""
+    return x[1] + jnp.tanh(jnp.concatenate([x[0] - x[2], x[1] * x[2]]) @ w + b) @ v
+
+
+def long_loop(a, steps, x):
+    """Going back it reads what each step stored. Each step looks up an entry of the window."""
+
+    def step(s, at):
+        i, size = at
+        return s + size * jnp.sin(a * s + x[i % 5]) / 9, None
+
+    return lax.scan(step, x[2], (jnp.arange(len(steps)), steps))[0]
+
+
+def curve(table, x):
+    """Interpolation in a table, at indices that may lie outside it."""
+    at = x[0] * 60 + 100
+    low = jnp.floor(at).astype(int)
+    return table[low] * (1 + low - at) * x[2] + jnp.take(table, low + 1, fill_value=0) * (at - low)
+
+
+def until_small(a, x):
+    """A loop whose length depends on a shared value."""
+    halve = lambda state: (state[0] / 2, state[1] + 1)
+    count = lax.while_loop(lambda state: state[0] > 0.01, halve, (abs(lax.stop_gradient(a)), 0))[1]
+    return count * a * x[0]
+
+
 @jax.custom_vjp
 def halved_gradient(x):
     return x
@@ -182,6 +211,14 @@ NETWORK = Case(network, (1, 1, 1), (5, 4, 7), shared=((27, 8), (8,), (8,)))
 DIFFUSION = Case(diffusion, (1, 1, 1), (5, 4, 7), shared=((), ()))
 SMALL_NETWORK = Case(network, (1, 1), (7, 19), shared=((9, 2), (2,), (2,)))
 PRODUCT = Case(lambda w, x: jnp.sin((w * x).sum()), shared=((3,),))
+
+# These keep a matrix product, a loop or a lookup.
+WIDE = {
+    "two layers": Case(two_layers, shared=((6, 116), (116,), (116, 3)), fields=((3,),)),
+    "long loop": Case(long_loop, (2,), shared=((), (90,)), boundary="wrap"),
+    "curve": Case(curve, shared=((256,),), boundary=1.5, grid=(40,)),
+    "until small": Case(until_small, shared=((),)),
+}
 
 CASES = {
     "diffusion": DIFFUSION,

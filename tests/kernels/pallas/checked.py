@@ -17,13 +17,13 @@ class Checked(Interpreter):
     outputs: dict = dataclasses.field(default_factory=dict, compare=False)
     identity: object = dataclasses.field(default_factory=object)  # Kernels are cached by target.
 
-    def launch(self, body, blocks, lanes, outs, *args):
-        def watched(block, lane, *refs):
+    def launch(self, body, blocks, block_size, outs, *args):
+        def watched(block, thread, *refs):
             for ref in refs[len(args) :]:
                 self.outputs[id(ref)] = ref
-            body(block, lane, *refs)
+            body(block, thread, *refs)
 
-        return super().launch(watched, blocks, lanes, outs, *args)
+        return super().launch(watched, blocks, block_size, outs, *args)
 
     def load(self, ref, index):
         assert id(ref) not in self.outputs, "a kernel reads its output"
@@ -34,6 +34,15 @@ class Checked(Interpreter):
         assert id(ref) in self.outputs, "a kernel writes its input"
         self.note("write", ref, index, mask)
         super().store(ref, index, value, mask)
+
+    def load_scratch(self, ref, index):
+        self.note("scratch", ref, index, True)
+        return Interpreter.load(self, ref, index)
+
+    def store_scratch(self, ref, index, value):
+        self.outputs.pop(id(ref), None)
+        self.note("scratch", ref, index, True)
+        Interpreter.store(self, ref, index, value, True)
 
     def note(self, kind, ref, index, mask):
         name = (kind, id(ref), ref.shape[0])
@@ -52,6 +61,8 @@ class Checked(Interpreter):
         writes = collections.defaultdict(list)
         for (kind, ref, size), index in self.log:
             assert ((index >= 0) & (index < size)).all(), f"a {kind} is out of bounds"
+            if kind == "scratch":
+                assert (index % index.size == np.arange(index.size)).all(), "threads share scratch"
             if kind == "write":
                 writes[ref, size].append(index)
         assert writes and len(writes) == len(self.outputs), "an output is never written"

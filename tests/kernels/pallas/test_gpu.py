@@ -5,7 +5,8 @@ import pytest
 
 from functad.kernels import pallas
 from functad.kernels.pallas._mosaic import Mosaic
-from tests.kernels.pallas.cases import CASES, DIFFUSION, NETWORK, SMALL_NETWORK, check, triton
+from tests.kernels.pallas.cases import CASES, DIFFUSION, NETWORK, SMALL_NETWORK, WIDE, check, triton
+from tests.kernels.reference import BOUNDARIES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:The Pallas Triton backend")]
 
@@ -20,7 +21,7 @@ def launcher(request):
 
 @pytest.mark.parametrize("boundary", ["edge", "zero"])
 def test_the_network_on_a_grid_of_many_blocks(launcher, boundary):
-    check(NETWORK.but(grid=(37, 45, 131), boundary=boundary), launcher(tile_from=0))
+    check(NETWORK.but(grid=(37, 45, 131), boundary=boundary), launcher(strips_from=0))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -28,14 +29,19 @@ def test_cells_agree_with_plain_jax(launcher, name):
     check(CASES[name], launcher())
 
 
-@pytest.mark.parametrize("boundary", ["zero", "edge", "reflect", "wrap"])
+@pytest.mark.parametrize("name", WIDE)
+def test_wide_cells_agree_with_plain_jax(launcher, name):
+    check(WIDE[name].but(grid=(5001,)), launcher())
+
+
+@pytest.mark.parametrize("boundary", BOUNDARIES)
 @pytest.mark.parametrize(
     "case",
     [DIFFUSION.but(grid=(37, 45, 131)), SMALL_NETWORK.but(grid=(1031, 1029))],
     ids=["3", "2"],
 )
-def test_boundaries_with_tiles(launcher, case, boundary):
-    check(case.but(boundary=boundary), launcher(tile_from=0))
+def test_boundaries_with_strips(launcher, case, boundary):
+    check(case.but(boundary=boundary), launcher(strips_from=0))
 
 
 @pytest.mark.parametrize("name", ["diffusion", "small network", "steps", "library"])

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from functad.kernels import pallas
-from functad.kernels.pallas import _plan, _sites
-from tests.kernels.pallas.cases import CASES, PRODUCT, SMALL_NETWORK, Case, check
+from functad.kernels.pallas import _plan, _sites, _wide
+from tests.kernels.pallas.cases import CASES, PRODUCT, SMALL_NETWORK, WIDE, Case, check
 from tests.kernels.pallas.checked import Checked
 from tests.kernels.reference import BOUNDARIES
 from tests.sampling import how_many
@@ -28,10 +28,28 @@ def test_cells_agree_with_plain_jax(name):
     check(CASES[name], pallas.INTERPRET)
 
 
+@pytest.mark.parametrize("name", WIDE)
+def test_wide_cells_agree_with_plain_jax(name):
+    check(WIDE[name], pallas.INTERPRET)
+
+
+def test_a_computed_index_stays_inside_its_table_or_its_own_scratch():
+    def cell(table, x):
+        at = (x[0] * 9).astype(int)
+        return table[at] * jnp.take(x, at, mode="clip")
+
+    check_everything(Case(cell, (2,), shared=((7,),), boundary="wrap"))
+
+
+def test_a_wide_cell_in_several_batches(monkeypatch):
+    monkeypatch.setattr(_wide, "MAX_NUMBERS", 1)  # The smallest batch: one block of threads.
+    check(WIDE["two layers"].but(grid=(301,), dtype=jnp.bfloat16), pallas.INTERPRET)
+
+
 @pytest.mark.parametrize("boundary", BOUNDARIES)
-def test_tiles_on_a_grid_that_they_do_not_divide(boundary):
+def test_strips_on_a_grid_that_they_do_not_divide(boundary):
     dense = PRODUCT.but(radius=(1, 1), grid=(7, 67), shared=((3, 3),), boundary=boundary)
-    check_everything(dense, tile_from=0)
+    check_everything(dense, strips_from=0)
 
 
 @settings(max_examples=how_many(4, 12))
@@ -45,7 +63,7 @@ def test_random_cells_grids_radii_and_boundaries(data):
     fun = data.draw(st.sampled_from([jnp.sin, jnp.square, jax.nn.softplus]))
     cell = lambda w, x: fun(w[0] * (x[a] - x[b])) * x[c] + w[1]
     case = Case(cell, radius, grid, boundary, shared=((2,),))
-    check_everything(case, tile_from=data.draw(st.sampled_from([0, 2**20])))
+    check_everything(case, strips_from=data.draw(st.sampled_from([0, 2**20])))
 
 
 @pytest.mark.parametrize(

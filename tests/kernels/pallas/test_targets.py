@@ -12,9 +12,9 @@ from jax import lax
 from functad.codegen import Unsupported
 from functad.core import compat, equations
 from functad.kernels import pallas
-from functad.kernels.pallas import _targets
+from functad.kernels.pallas import _devices
 from functad.kernels.pallas._mosaic import Mosaic
-from tests.kernels.pallas.cases import CASES, NETWORK, PRODUCT, Case, both_passes, triton
+from tests.kernels.pallas.cases import CASES, NETWORK, PRODUCT, WIDE, Case, both_passes, triton
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend")
 
@@ -25,12 +25,12 @@ def pretend(name):
 
 
 @pytest.mark.parametrize("launcher", ["mosaic", "triton"])
-@pytest.mark.parametrize("name", ["diffusion", "library", "integers", "steps", "bfloat16"])
+@pytest.mark.parametrize("name", ["diffusion", "library", "integers", "steps", "bfloat16", *WIDE])
 def test_kernels_lower_for_cuda(launcher, name):
     launcher = Mosaic if launcher == "mosaic" else triton().Triton
     if launcher is Mosaic and jax.default_backend() == "gpu" and pallas.choose_target() != Mosaic():
         pytest.skip("Mosaic GPU does not support this machine's GPU")
-    run, args, _ = both_passes(CASES[name], launcher())
+    run, args, _ = both_passes((CASES | WIDE)[name], launcher())
     with pretend("NVIDIA H100"):
         text = jax.jit(run).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("mosaic_gpu" if launcher is Mosaic else "triton") >= 2
@@ -49,7 +49,7 @@ def test_kernels_lower_for_cuda(launcher, name):
 )
 def test_a_device_gets_a_launcher_that_supports_it(monkeypatch, capability, mosaic_from, expected):
     expected = triton().Triton() if expected == "triton" else expected
-    monkeypatch.setattr(_targets.compat, "MOSAIC_FROM", mosaic_from)
+    monkeypatch.setattr(_devices.compat, "MOSAIC_FROM", mosaic_from)
     assert pallas.choose_target(types.SimpleNamespace(compute_capability=capability)) == expected
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from functad.core import compat
-from functad.kernels.pallas._body import Target
+from functad.kernels.pallas._target import Target
 
 _OLDEST = (8, 0)  # Triton refuses older GPUs, and JAX does not test Mosaic GPU on them.
 # An abstract device has only a name.
