@@ -41,7 +41,16 @@ class Border:
 
     def pad(self, x: Array) -> Array:
         """The whole axis with its halo, as from `numpy.pad`."""
-        return x if self.sides is None else self.read(x, 0, x.shape[self.axis])
+        if self.sides is None:
+            return x
+        low, high = self.sides
+        if is_constant(low) and repr(low) == repr(high):  # XLA fuses a pad into what reads it.
+            widths = [
+                (self.radius, self.radius, 0) if a == self.axis else (0, 0, 0)
+                for a in range(x.ndim)
+            ]
+            return lax.pad(x, np.asarray(low, x.dtype), widths)
+        return self.read(x, 0, x.shape[self.axis])
 
     def fold(self, padded: Array) -> Array:
         """The transpose of `pad`."""

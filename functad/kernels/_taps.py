@@ -8,7 +8,7 @@ read straight from the field: `w[1, 1, 0]` is one shifted slice, and `w.ravel()`
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,36 +20,16 @@ from jax.interpreters import partial_eval as pe
 
 from functad.core import abstract, compat, evaluate, rebind, uses, wide, widen
 from functad.kernels._cell import Cell, is_symbolic
+from functad.kernels._unroll import MOVES, SMALL, entries, unrolled
 from functad.tree import is_inexact
 
 _UNROLL = 32  # A tap of more runs than this is added back by a loop, to bound the compile time.
+_CHEAP = {
+    *("add", "add_any", "sub", "mul", "div", "neg", "abs", "max", "min", "integer_pow", "square"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "select_n"),
+}
 
 Shape = tuple[int, ...]
-
-
-def _slice(x: Any, *, start_indices: Any, limit_indices: Any, strides: Any, **_: Any) -> Any:
-    return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
-
-
-def _reshape(x: Any, *, new_sizes: Any, dimensions: Any, **_: Any) -> Any:
-    return (x if dimensions is None else x.transpose(dimensions)).reshape(new_sizes)
-
-
-_MOVES: dict[str, Callable[..., Any]] = {
-    "slice": _slice,
-    "reshape": _reshape,
-    "squeeze": lambda x, *, dimensions, **_: x.squeeze(tuple(dimensions)),
-    "transpose": lambda x, *, permutation, **_: x.transpose(permutation),
-    "rev": lambda x, *, dimensions, **_: np.flip(x, dimensions),
-    "concatenate": lambda *xs, dimension, **_: np.concatenate(xs, dimension),
-    "stack": lambda *xs, axis, **_: np.stack(xs, axis),
-    "unstack": lambda x, *, axis, **_: list(np.moveaxis(x, axis, 0)),
-    "split": lambda x, *, sizes, axis, **_: np.split(x, np.cumsum(sizes)[:-1], axis),
-    # One that repeats entries is left to the cell: it would read them many times.
-    "broadcast_in_dim": lambda x, *, shape, **_: (
-        x.reshape(shape) if x.size == np.prod(shape) else None
-    ),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +55,18 @@ class Plan(NamedTuple):
     @property
     def tap_vars(self) -> Sequence[core.Var]:
         return self.body.invars[len(self.body.invars) - len(self.taps) :]
+
+    def reach(self, cell: Cell, field: int) -> Shape:
+        """How far from itself the cell reads a field, along each axis."""
+        positions = [start[1:] for tap in self.taps if tap.field == field for start in tap.starts]
+        return tuple(np.abs(np.array([cell.radius, *positions]) - cell.radius).max(0).tolist())
+
+    def is_light(self) -> bool:
+        """Whether the cell does only cheap arithmetic on scalars."""
+        return all(tap.shape == () for tap in self.taps) and all(
+            eqn.primitive.name in _CHEAP and not eqn.outvars[0].aval.shape  # type: ignore
+            for eqn in self.varying()
+        )
 
     def varying(self) -> Iterator[core.JaxprEqn]:
         """The equations that run for each cell, and not once for all."""
@@ -114,7 +106,45 @@ def split(cell: Cell, outputs: tuple[bool, ...]) -> Plan:
     taps |= {v: _tap(cell, *moved[v]) for v in used}
     info = jaxpr.debug_info.with_unknown_names()
     body = core.Jaxpr([], [*shared, *taps], jaxpr.outvars, rest, jaxpr.effects, info)
-    return Plan(constants, list(taps.values()), body)
+    return _with_small_taps_apart(Plan(constants, list(taps.values()), body))
+
+
+def _with_small_taps_apart(plan: Plan) -> Plan:
+    """The plan in which each entry of a small tap is a tap of its own. See `_unroll.py`."""
+
+    def is_small(tap: Tap) -> bool:
+        return not is_symbolic(tap.shape) and 0 < math.prod(tap.shape) <= SMALL and tap.width == 1
+
+    def parts(tap: Tap) -> list[Tap]:
+        return [Tap(tap.field, (at,), 1, ()) for at in tap.starts] if is_small(tap) else [tap]
+
+    types = {
+        part: abstract(v.aval, part.shape)
+        for tap, v in zip(plan.taps, plan.tap_vars, strict=True)
+        for part in parts(tap)
+    }
+
+    def body(shared: list[Array], values: list[Array]) -> list[Array]:
+        found = dict(zip(types, values, strict=True))
+        taps = [
+            entries(map(found.get, parts(tap)), tap.shape) if is_small(tap) else found[tap]
+            for tap in plan.taps
+        ]
+        return unrolled(plan.body, [*shared, *taps])
+
+    shared = [abstract(v.aval) for v in plan.body.invars[: -len(plan.taps) or None]]
+    jaxpr, constants = compat.open_constants(jax.make_jaxpr(body)(shared, list(types.values())))
+    return Plan([*constants, *plan.constants], list(types), jaxpr.jaxpr)
+
+
+def narrowed(plan: Plan, cuts: Sequence[Shape]) -> Plan:
+    """The plan for windows that lack `cuts[field][axis]` entries at each end of an axis."""
+
+    def moved(tap: Tap) -> Tap:
+        starts = np.array(tap.starts, int).reshape(-1, 1 + len(cuts[0])) - (0, *cuts[tap.field])
+        return dataclasses.replace(tap, starts=tuple(map(tuple, starts.tolist())))
+
+    return plan._replace(taps=[*map(moved, plan.taps)])
 
 
 def read(taps: Sequence[Tap], fields: Sequence[Array], cells: Shape) -> list[Array]:
@@ -133,7 +163,7 @@ def read(taps: Sequence[Tap], fields: Sequence[Array], cells: Shape) -> list[Arr
     return [*map(values, taps)]
 
 
-def add_back(parts: Sequence[tuple[Tap, Array]], field: Array, cells: Shape, cpu: bool) -> Array:
+def add_back(parts: Sequence[tuple[Tap, Array]], field: Array, cells: Shape) -> Array:
     """The transpose of `read`, for one field's taps and their cotangents.
 
     JAX's own would be a scatter, which needs atomics on a GPU.
@@ -142,25 +172,22 @@ def add_back(parts: Sequence[tuple[Tap, Array]], field: Array, cells: Shape, cpu
     total = jnp.zeros((channels, *field.shape[: len(cells)]), wide(field.dtype))
     runs: dict[tuple[Shape, int], Array] = {}
 
-    def add_run(total: Array, start: Any, run: Array) -> Array:
+    def add_run(total: Array, step: tuple[Array, Array]) -> tuple[Array, None]:
+        start, run = step
         run += _run_at(total, start, run.shape)
-        return lax.dynamic_update_slice(total, run, list(start), allow_negative_indices=False)
+        return lax.dynamic_update_slice(total, run, list(start), allow_negative_indices=False), None
 
     for tap, cotangent in parts:
         cotangent = cotangent.reshape(len(tap.starts), tap.width, *cells)
         if len(tap.starts) > _UNROLL:
-            steps = _starts(tap, cells), cotangent
-            total, _ = lax.scan(lambda total, step: (add_run(total, *step), None), total, steps)
+            total, _ = lax.scan(add_run, total, (_starts(tap, cells), cotangent))
             continue
         for start, run in zip(tap.starts, cotangent, strict=True):
             key = start, tap.width
             runs[key] = runs[key] + run if key in runs else run
     for (start, _), run in runs.items():
-        if cpu:  # A pad would branch at each element.
-            total = add_run(total, start, run)
-        else:  # A GPU fuses all the pads into one kernel.
-            ends = zip(start, run.shape, total.shape, strict=True)
-            total += jnp.pad(run, [(at, size - n - at) for at, n, size in ends])
+        ends = zip(start, run.shape, total.shape, strict=True)
+        total += jnp.pad(run, [(at, size - n - at) for at, n, size in ends])
     return jnp.moveaxis(total, 0, -1).reshape(field.shape)
 
 
@@ -189,13 +216,15 @@ def _whole_window(cell: Cell, field: int) -> Tap:
 
 def _move(eqn: core.JaxprEqn, moved: dict[Any, Any]) -> list[tuple[int, np.ndarray]] | None:
     known = eqn.invars and all(isinstance(v, core.Var) and v in moved for v in eqn.invars)
-    if not known or eqn.primitive.name not in _MOVES:
+    if not known or eqn.primitive.name not in MOVES:
         return None
     if any(is_symbolic(v.aval.shape) for v in eqn.outvars):  # type: ignore
         return None
     fields, numbers = zip(*(moved[v] for v in eqn.invars), strict=True)
-    out = _MOVES[eqn.primitive.name](*numbers, **eqn.params)
-    if out is None or len(set(fields)) > 1:
+    out = MOVES[eqn.primitive.name](*numbers, **eqn.params)
+    # A broadcast that repeats entries is left to the cell: as a tap it would read them many times.
+    repeats = eqn.primitive.name == "broadcast_in_dim" and out.size > numbers[0].size
+    if repeats or len(set(fields)) > 1:
         return None
     return [(fields[0], np.asarray(x)) for x in (out if eqn.primitive.multiple_results else [out])]
 

@@ -82,7 +82,11 @@ def vectorized(
         if not any(isinstance(x, _Varying) for x in inputs):
             return _as_declared(eqn, *inputs)
         if (name := eqn.primitive.name) == "dot_general":
-            outs = [_dot(eqn, *inputs, ndim=len(cells))]
+            # XLA multiplies matrices much faster than arrays with more axes.
+            y = _dot(
+                eqn, *(_Varying(flat(x.array)) if isinstance(x, _Varying) else x for x in inputs)
+            )
+            outs = [y.reshape(y.shape[:-1] + cells)]
         elif name in _SHAPING:
             outs = [_SHAPING[name](inputs[0].array, cells, **eqn.params)]
         elif _is_direct(eqn):
@@ -153,7 +157,7 @@ _SHAPING: dict[str, Callable[..., Any]] = {
 }
 
 
-def _dot(eqn: core.JaxprEqn, lhs: Any, rhs: Any, *, ndim: int) -> Array:
+def _dot(eqn: core.JaxprEqn, lhs: Any, rhs: Any) -> Array:
     """Shared weights times a stack of cells stay one matrix product, with the cells last."""
     (lhs_sum, rhs_sum), (lhs_batch, rhs_batch) = eqn.params["dimension_numbers"]
     out: Any = eqn.outvars[0].aval
@@ -162,16 +166,16 @@ def _dot(eqn: core.JaxprEqn, lhs: Any, rhs: Any, *, ndim: int) -> Array:
     names = dict(zip((*rhs_sum, *rhs_batch), (*lhs_sum, *lhs_batch), strict=True))
     a, b = [*range(left)], [names.get(i, left + i) for i in range(right)]
     free = [i for i in a + b if i not in names.values()]
-    cells = range(left + right, left + right + ndim)
+    cells = left + right
     operands = []
     for x, axes in sorted([(lhs, a), (rhs, b)], key=lambda pair: isinstance(pair[0], _Varying)):
         if isinstance(x, _Varying):
-            operands += [x.array, [*axes, *cells]]
+            operands += [x.array, [*axes, cells]]
         else:
             operands += [widen(x), axes]
     return jnp.einsum(
         *operands,
-        [*lhs_batch, *free, *cells],
+        [*lhs_batch, *free, cells],
         precision=eqn.params["precision"],
         preferred_element_type=wide(out.dtype),
     )

@@ -21,9 +21,10 @@ from jax import Array, lax
 from jax.extend import core
 from jax.typing import ArrayLike
 
-from functad.core import ELEMENTWISE, cast, equations, fill, only, wide, widen
+from functad.core import ELEMENTWISE, Flags, cast, equations, fill, only, wide, widen
 from functad.kernels import _taps
 from functad.kernels._borders import Border, put, take
+from functad.kernels._boundary import is_constant
 from functad.kernels._cell import Cell, is_symbolic
 from functad.kernels._vectorize import vectorized
 
@@ -31,6 +32,9 @@ from functad.kernels._vectorize import vectorized
 # each operation must be large enough to hide its launch.
 CPU_BLOCK_BYTES = 6 << 20
 GPU_BLOCK_BYTES = 512 << 20
+# XLA fuses cheap arithmetic, and padding by a constant, into a few passes over memory. Copying
+# blocks in and out would take longer than such a cell, so only a very large grid is cut.
+LIGHT_BLOCK_CELLS = 1 << 22
 _RADII = 4  # A slab is at least this many radii thick, or it would be mostly halo.
 
 State = TypeVar("State")
@@ -46,8 +50,7 @@ class Xla:
     padded: tuple[int, ...] = ()
 
     def forward(self, cell: Cell, shared: Sequence[Array], fields: Sequence[Array]) -> list[Array]:
-        plan = _taps.split(cell, (True,) * len(cell.out_avals))
-        grid, block, borders = self._layout(cell, fields)
+        plan, grid, block, borders = self._layout(cell, fields, (True,) * len(cell.out_avals))
 
         def values(axis: int, fields: list[Array], cells: Shape) -> list[Array]:
             """The results for `cells`, from fields that are padded on the axes before `axis`."""
@@ -80,8 +83,8 @@ class Xla:
         cotangents: Sequence[Array | None],
         wanted: Sequence[bool],
     ) -> Gradients:
-        plan = _taps.split(cell, tuple(ct is not None for ct in cotangents))
-        grid, block, borders = self._layout(cell, fields)
+        given = tuple(ct is not None for ct in cotangents)
+        plan, grid, block, borders = self._layout(cell, fields, given)
         count = cell.num_shared
 
         def gradients(axis: int, fields: list[Array], cts: list[Array]) -> Gradients:
@@ -113,29 +116,40 @@ class Xla:
 
     def block_cells(self, cell: Cell) -> int:
         """The most cells that a block should hold."""
-        size = _bytes_a_cell(_taps.split(cell, (True,) * len(cell.out_avals)))
-        return max(1, (CPU_BLOCK_BYTES if self.cpu else GPU_BLOCK_BYTES) // size)
+        plan = _taps.split(cell, (True,) * len(cell.out_avals))
+        rules = (rule for field in cell.fields for sides in field.sides for rule in sides)
+        if plan.is_light() and all(map(is_constant, rules)):
+            return LIGHT_BLOCK_CELLS
+        return max(1, (CPU_BLOCK_BYTES if self.cpu else GPU_BLOCK_BYTES) // _bytes_a_cell(plan))
 
-    def _layout(self, cell: Cell, fields: Sequence[Array]) -> "_Layout":
+    def _layout(self, cell: Cell, fields: Sequence[Array], outputs: Flags) -> "_Layout":
         halos = [2 * r * (axis in self.padded) for axis, r in enumerate(cell.radius)]
         grid = tuple(size - halo for size, halo in zip(fields[0].shape, halos, strict=False))
-        borders = [
-            [
-                _Unchanged(axis, 0, None)
-                if field.along not in (None, axis)
-                else Border(axis, r, None if axis in self.padded else field.sides[axis])
-                for field in cell.fields
-            ]
-            for axis, r in enumerate(cell.radius)
+        plan = _taps.split(cell, outputs)
+        # A field is padded only as far as the cell reads it.
+        reach = [plan.reach(cell, i) for i in range(len(fields))]
+
+        def border(axis: int, i: int) -> Border:
+            if cell.fields[i].along not in (None, axis):
+                return _Unchanged(axis, 0, None)
+            if axis in self.padded:
+                return Border(axis, cell.radius[axis], None)
+            return Border(axis, reach[i][axis], cell.fields[i].sides[axis])
+
+        borders = [[border(axis, i) for i in range(len(fields))] for axis in range(cell.ndim)]
+        cuts = [
+            tuple(r - b.radius for r, b in zip(cell.radius, own, strict=True))
+            for own in zip(*borders, strict=True)
         ]
+        plan = _taps.narrowed(plan, cuts)
         if cell.is_symbolic or is_symbolic(grid):  # Nothing says how large the arrays will be.
-            return _Layout(grid, grid, borders)
+            return _Layout(plan, grid, grid, borders)
         if max(grid) + 2 * max(cell.radius) >= 2**31:
             raise ValueError(
                 f"An axis of the grid {grid} has more cells than 32 bits can number. Run the "
                 "stencil through fd.tiled."
             )
-        return _Layout(grid, _block_shape(grid, cell.radius, self.block_cells(cell)), borders)
+        return _Layout(plan, grid, _block_shape(grid, cell.radius, self.block_cells(cell)), borders)
 
     def _sweep(
         self, step: Callable[[State, ArrayLike, int], State], state: State, size: int, length: int
@@ -187,7 +201,7 @@ class Xla:
         (found,) = pullback([widen(ct) for ct in cotangents])
         pairs = list(zip(plan.taps, found[count:], strict=True))
         return found[:count] + [
-            _taps.add_back([p for p in pairs if p[0].field == i], x, cells, self.cpu)
+            _taps.add_back([p for p in pairs if p[0].field == i], x, cells)
             if wanted[count + i]
             else None
             for i, x in enumerate(fields)
@@ -195,6 +209,7 @@ class Xla:
 
 
 class _Layout(NamedTuple):
+    plan: _taps.Plan
     grid: Shape
     block: Shape
     borders: list[list[Border]]  # By axis, then by field.
