@@ -112,7 +112,7 @@ def _backward(
         return [None] * len(inputs)
     cell, pullback = spec.cell, None
     if any(map(is_custom, equations(cell.jaxpr))):
-        # Two cells with equal values may differ in a rule, so the rule's work joins the key.
+        # Cells with equal values may have different rules, and must not share compiled code.
         fun = functools.partial(evaluate, cell.jaxpr)
         with use_abstract_mesh(NO_MESH):
             trace = jax.make_jaxpr(lambda xs, cts: pull_back(fun, xs, wanted, cts))
@@ -161,7 +161,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, spec: Pass) -> list[An
     if origin is None or any(linear[i] for i in origin.primals):
         seeds = _seeds(spec, given)
         return _summed(spec, _backward(spec, at_origin(operands)[0], seeds, linear))
-    # Straight from the original cell, whose `custom_vjp` rules have no forward mode.
+    # Pull back through the original cell, since its `custom_vjp` rules have no forward mode.
     seeds = _seeds(spec, scatter(given, origin.moved))
     wanted = tuple(i is not None and linear[i] for i in origin.tangents)
     found = _backward(origin.spec, [operands[i] for i in origin.primals], seeds, wanted)

@@ -50,9 +50,10 @@ def trace_without_mesh(fun: Callable[..., Any], *args: Any) -> Traced:
 def _strip(x: Any, context: AbstractMesh, now: bool = True) -> Any:
     """A jaxpr, or a parameter of an equation, without its meshes.
 
-    `context` is the mesh that it was traced in. Custom rules must be traced in it too, and inside
-    `shard_map` that can be done only `now`. A rule may call its own function, so the rules inside
-    a rule wait until a second derivative asks for them.
+    `context` is the mesh that it was traced in. Custom derivative rules must be traced in that mesh
+    too. Inside `shard_map` that is possible only during this call, so `now` traces them at once.
+    A rule may call its own function, which would never end, so the rules inside a rule are traced
+    only when a second derivative asks for them.
     """
     if isinstance(x, NamedSharding):
         return None

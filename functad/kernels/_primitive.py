@@ -50,7 +50,7 @@ def _lower(platform: str, ctx: Any, *values: Any, spec: Pass) -> Any:
     if mesh.explicit_axes and not (several and mesh.auto_axes):
         run = _sharding.run_explicit
     else:
-        # Backends make fresh arrays and loop over them, which these types would refuse.
+        # A backend's loops start from new arrays, whose types would not match types with a mesh.
         plain = lambda avals: [jax.core.ShapedArray(a.shape, a.dtype) for a in avals]
         ctx = ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
         if several:
@@ -72,7 +72,7 @@ def with_devices(context: Any, mesh: Any) -> Any:
     serve to name the axes of the compiler's shardings, for which any devices do.
     """
     count, mesh = context.num_devices, context.abstract_mesh or mesh
-    if mesh.empty or mesh.size != count:  # With one axis a prime factor, any split has a name.
+    if mesh.empty or mesh.size != count:  # An axis for each prime factor fits any split.
         sizes = []
         while count > 1:
             sizes.append(next(p for p in range(2, count + 1) if count % p == 0))

@@ -155,7 +155,7 @@ def run_explicit(spec: Pass, platform: str, *operands: Any) -> list[Any]:
 def run_auto(spec: Pass, platform: str, *operands: Any) -> list[Any]:
     try:
         _dispatch.choose(spec, platform)
-    except Unsupported as error:  # Say so now: inside the compiler, the message would be buried.
+    except Unsupported as error:  # Say so now: XLA would wrap a later error in its own.
         _dispatch.refuse_or_warn(spec, platform, error)
         spec = dataclasses.replace(spec, backend="xla")
     types = spec.result_types(operands)

@@ -1,4 +1,8 @@
-"""The choices that affect only speed: what to store, which sums go together, and strip sizes."""
+"""The choices that affect only speed.
+
+They are which values to store for the backward pass (the *cut*: see `_backward.py`), which sums
+share a kernel, and how many cells a thread takes (its *strip*: see `_sites.py`).
+"""
 
 import collections
 import itertools
@@ -43,8 +47,8 @@ def choose_cut(roots: dict[Offset, list[Node]]) -> list[Node]:
     last = {a for node, n in users.items() if n == 1 for a in node.args} | set(everything)
     cut = {node for node in last if users[node] > 1 and computed(node)}
 
-    # Drop those that are cheap to compute again from the rest. Last first, so that the values that
-    # a dropped one needs are judged with its users counted.
+    # Drop a candidate if computing it again costs less than storing it. Later values are judged
+    # first, since dropping one makes more neighbours need the values that it is computed from.
     users = _users(roots, cut)
     for node in sorted(cut, key=lambda node: -node.id):
         cut.remove(node)
@@ -78,7 +82,7 @@ def group(sums: Sequence[Node], cut: Sequence[Node]) -> list[tuple[list[Node], l
     """Share out the sums and the stored values among kernels that repeat little work."""
     if len(sums) <= MAX_SUMS:
         return [(list(sums), list(cut))] if sums or cut else []
-    # The operations that each needs, as a set of bits.
+    # For each node, the operations that it needs, as the bits of an integer.
     cones: dict[Node, int] = {}
     for i, node in enumerate(needed([*sums, *cut])):
         cones[node] = 1 << i if node.args else 0
@@ -90,7 +94,7 @@ def group(sums: Sequence[Node], cut: Sequence[Node]) -> list[tuple[list[Node], l
     work: list[int] = []
     left = sorted(sums, key=lambda node: -cones[node].bit_count())
     while left:
-        # A sum, with those that come almost free with it: for a network, one hidden unit's.
+        # Take a sum and those that need little further work, such as all for one hidden unit.
         family = [node for node in left if extra(node, cones[left[0]]) <= 4][:MAX_SUMS]
         if not groups or len(groups[-1][0]) + len(family) > MAX_SUMS:
             groups.append(([], []))
@@ -154,7 +158,7 @@ def in_strips(
     for cells in (n for n in (4, 2, 1) if n <= most):
         need = live_values(attempt(cells)) + _SPARE
         if need <= _REGISTERS:
-            # Twice the threads hide a loop's latency (a tenth faster on an H200). Without a loop,
-            # the larger blocks that go with a cap cost more than they gain.
+            # With 128 registers each, twice as many threads run at once, which hides the latency of
+            # the loop over steps (a tenth faster on an H200). Without that loop it was slower.
             return attempt(cells, 128 if 0 < num_sums <= 16 and need <= 192 else _REGISTERS)
     return single

@@ -173,17 +173,12 @@ def integers(x, small, flag, n):
 
 def two_layers(w, b, v, x):
     """The first product widens its vector and the second narrows it."""
-    return x[1] + jnp.tanh(jnp.concatenate([x[0] - x[2], x[1] * x[2]]) @ w + b) @ v
+    return x[1] + jnp.tanh((x[0] * x[2]) @ w + b) @ v
 
 
-def long_loop(a, steps, x):
+def long_loop(a, x):
     """Going back it reads what each step stored. Each step looks up an entry of the window."""
-
-    def step(s, at):
-        i, size = at
-        return s + size * jnp.sin(a * s + x[i % 5]) / 9, None
-
-    return lax.scan(step, x[2], (jnp.arange(len(steps)), steps))[0]
+    return lax.fori_loop(0, 120, lambda i, s: s + jnp.sin(a * s + x[i % 5]) / 50, x[2])
 
 
 def curve(table, x):
@@ -214,8 +209,8 @@ PRODUCT = Case(lambda w, x: jnp.sin((w * x).sum()), shared=((3,),))
 
 # These keep a matrix product, a loop or a lookup.
 WIDE = {
-    "two layers": Case(two_layers, shared=((6, 116), (116,), (116, 3)), fields=((3,),)),
-    "long loop": Case(long_loop, (2,), shared=((), (90,)), boundary="wrap"),
+    "two layers": Case(two_layers, shared=((6, 16), (16,), (16, 6)), fields=((6,),)),
+    "long loop": Case(long_loop, (2,), shared=((),), boundary="wrap"),
     "curve": Case(curve, shared=((256,),), boundary=1.5, grid=(40,)),
     "until small": Case(until_small, shared=((),)),
 }

@@ -30,7 +30,7 @@ def test_cells_agree_with_plain_jax(launcher, name):
 
 
 @pytest.mark.parametrize("name", WIDE)
-def test_wide_cells_agree_with_plain_jax(launcher, name):
+def test_wide_cells_agree_with_plain_jax(launcher, name, kept_products):
     check(WIDE[name].but(grid=(5001,)), launcher())
 
 

@@ -29,7 +29,7 @@ def test_cells_agree_with_plain_jax(name):
 
 
 @pytest.mark.parametrize("name", WIDE)
-def test_wide_cells_agree_with_plain_jax(name):
+def test_wide_cells_agree_with_plain_jax(name, kept_products):
     check(WIDE[name], pallas.INTERPRET)
 
 
@@ -41,7 +41,7 @@ def test_a_computed_index_stays_inside_its_table_or_its_own_scratch():
     check_everything(Case(cell, (2,), shared=((7,),), boundary="wrap"))
 
 
-def test_a_wide_cell_in_several_batches(monkeypatch):
+def test_a_wide_cell_in_several_batches(monkeypatch, kept_products):
     monkeypatch.setattr(_wide, "MAX_NUMBERS", 1)  # The smallest batch: one block of threads.
     check(WIDE["two layers"].but(grid=(301,), dtype=jnp.bfloat16), pallas.INTERPRET)
 

@@ -53,7 +53,7 @@ def test_unused_window_entries_are_never_loaded():
 @pytest.mark.parametrize(
     ("case", "operation", "count"),
     [
-        (WIDE["two layers"], "matmul", 2),
+        (WIDE["two layers"].but(shared=((6, 99), (99,), (99, 6))), "matmul", 2),
         (WIDE["long loop"], "loop", 1),
         (WIDE["curve"], "item", 2),
         (NETWORK, "matmul", 0),

@@ -26,7 +26,7 @@ def pretend(name):
 
 @pytest.mark.parametrize("launcher", ["mosaic", "triton"])
 @pytest.mark.parametrize("name", ["diffusion", "library", "integers", "steps", "bfloat16", *WIDE])
-def test_kernels_lower_for_cuda(launcher, name):
+def test_kernels_lower_for_cuda(launcher, name, kept_products):
     launcher = Mosaic if launcher == "mosaic" else triton().Triton
     if launcher is Mosaic and jax.default_backend() == "gpu" and pallas.choose_target() != Mosaic():
         pytest.skip("Mosaic GPU does not support this machine's GPU")
