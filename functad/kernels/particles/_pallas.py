@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from functad.codegen import BOOL, INT, Graph, Node, copy, dense, needed, too_large, widened
-from functad.kernels.pallas._body import LANES, Kernel, Target
+from functad.kernels.pallas._body import Kernel, Store
 from functad.kernels.pallas._body import run as launch
+from functad.kernels.pallas._target import BLOCK, Target
 from functad.kernels.particles._scalarize import Scalarized
 from functad.kernels.particles._transfer import Transfer
 
@@ -34,15 +35,15 @@ def run(function: Scalarized, corners: Array, inputs: Sequence[Array], *, target
         raise too_large(f"{size:,} scalar operations, and the limit is {_MAX_OPERATIONS:,}")
 
     # A thread that takes several particles in turn leaves fewer partial sums to store.
-    steps = min(max(count // _THREADS, len(summed) // 4, 1), -(-count // LANES)) if sums else 1
-    kernel = Kernel(count, steps, LANES)
+    steps = min(max(count // _THREADS, len(summed) // 4, 1), -(-count // BLOCK)) if sums else 1
+    kernel = Kernel(count, steps, BLOCK)
     thread = _Thread(spec, count)
     placed = copy(thread.graph, {None: roots}, lambda node, _: thread.read(node))
     for number, (n, nodes) in enumerate(rows.items()):
         kernel.outputs.append(ShapeDtypeStruct((count, *avals[n].shape), avals[n].dtype))
         for entry, node in enumerate(nodes):
             index = thread.particle * len(nodes) + entry
-            kernel.stores.append((number, index, placed[node, None], thread.is_live))
+            kernel.stores.append(Store(number, index, placed[node, None], thread.is_live))
     for number, node in enumerate(summed):
         before = thread.graph.node("sum", widened(node.dtype), number)
         after = before + placed[node, None].astype(before.dtype)
