@@ -18,6 +18,7 @@ from typing import Any
 from llvmlite import ir
 
 from functad.codegen.native import _abi
+from functad.codegen.native._target import detect
 
 Field = Any  # A field of a ctypes struct, whose class has no public name before Python 3.14.
 
@@ -29,7 +30,11 @@ TASK = ir.FunctionType(VOID, [PTR, I64, I64, PTR])
 
 DISPATCH = "functad_dispatch"
 LINE = 64  # Bytes in a cache line.
-SPINS = 2000  # Looks at a counter, of a cycle or two each, before a waiting thread yields.
+
+# A waiting thread looks at the counter for about 0.2 ms, the length of a task, before it yields:
+# on a busy machine, to yield is to lose the core for milliseconds. On x86 it pauses between looks.
+SPINS = 2**19
+PAUSED_SPINS = 2**13
 
 # `rank` is the first result's without batch axes, and `widest` the most tasks worth sharing.
 Plan = _abi.struct(scratch=_abi.I64, widest=_abi.I64, rank=_abi.I64, phases=_abi.I64)
@@ -159,10 +164,12 @@ def _wait(code: ir.Module) -> None:
     f = _Function(code, "wait_for_tasks", VOID, PTR, I64)
     job, wanted = f.args
     with f.forever():
-        with f.range(_i64(SPINS)):
+        with f.range(_i64(PAUSED_SPINS if detect().is_x86 else SPINS)):
             done = f.load_atomic(f.field(job, Job.done), "acquire", 8, typ=I64)
             with f.if_then(f.not_(f.less(done, wanted))):
                 f.ret_void()
+            if detect().is_x86:
+                f.c("llvm.x86.sse2.pause", VOID)
         f.c("sched_yield", I32)
     f.unreachable()
 

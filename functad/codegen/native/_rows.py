@@ -52,12 +52,12 @@ def _put(at: Pointer, number: Int) -> None:
     store(at, at.code.trunc(number.value, ir.IntType(8 * at.dtype.itemsize)))
 
 
-def _prefetch(row: Pointer, width: int, *, write: bool = False) -> None:
+def _prefetch(row: Pointer, width: int) -> None:
     size = min(width * row.dtype.itemsize, _PREFETCHED)
     start = Pointer(row.code, row.address, np.dtype(np.uint8))
     # Unless rows are whole cache lines, the last byte may lie in one line more.
     for offset in [*range(0, size, LINE), *([size - 1] if size % LINE else [])]:
-        options = I32(int(write)), I32(3), I32(1)
+        options = I32(0), I32(2), I32(1)  # To read, into the second-level cache, as data.
         row.code.invoke_named("llvm.prefetch.p0", ir.VoidType(), (start + offset).address, *options)
 
 
@@ -275,7 +275,7 @@ class _UpdateTask:
                 with real:
                     coming = rows[(slot + _AHEAD).min(slots - 1)]
                     for i in self.tables:  # A prefetch cannot fault, not even of padding's row.
-                        _prefetch(self.reads[i] + coming * width, width, write=i <= self.written)
+                        _prefetch(self.reads[i] + coming * width, width)
                     code.clear(self.sums, width)
                     with code.loop(start, stop) as i:
                         _prefetch(values_at(order[(i + _AHEAD).min(last)]), width)
