@@ -7,7 +7,8 @@ which works through a nested map. The modules fall in four groups:
 
     storage      _values, _casts, _hints, _columns, _to_columns, _from_columns, _from_lengths,
                  _ragged, _pack, _like, _arrow, _loads, _shapes, _batches
-    tracing      _scope, _roles, _batched, _collective, _slots, _custom_rules, _body, _purity
+    tracing      _scope, _roles, _batched, _collective, _slots, _custom_rules, _body, _purity,
+                 _repeated, _pairs
     functions    _forms, _zip, _map, _reduce, _running, _totals, _segment, _rearrange, _concat,
                  _order, _match, _scan
     trees        _links, _trees, _levels, _fold

@@ -1,7 +1,8 @@
 """Make a `Body` of a traced function: evaluate its jaxpr in one slot of a map.
 
-Most equations go back to JAX as they came, and `vmap` batches them. Two kinds need help: custom
-derivative rules (see `_custom_rules.py`), and a `cond` that reads inner lists.
+Most equations go back to JAX as they came, and `vmap` batches them. Three kinds need help: custom
+derivative rules (see `_custom_rules.py`), a `cond` that reads inner lists, and whatever reads a
+large array of the enclosing item (see `_repeated.py`).
 """
 
 import functools
@@ -13,9 +14,11 @@ from jax.extend.core import primitives
 from jax.typing import ArrayLike
 
 from functad.core import abstract, descend, evaluate
-from functad.seq import _roles, _scope
+from functad.seq import _repeated, _roles, _scope
 from functad.seq._batched import are_batched
+from functad.seq._collective import collective_p
 from functad.seq._custom_rules import Rules, apply_by_slot, find_columns, has_collective
+from functad.seq._repeated import Repeated, Value, copied, has_repeated
 from functad.seq._roles import Role
 from functad.seq._slots import Body, run_if
 
@@ -28,16 +31,34 @@ def body_of(
     rules = Rules.of(jaxpr) if depth else Rules()
     is_column = [role == _roles.column_of(depth) for role in roles]
 
-    def fun(real: ArrayLike, *inputs: jax.Array) -> list[jax.Array]:
+    def fun(real: ArrayLike, *inputs: Value) -> list[jax.Array]:
         if depth == 0:  # Outside every map there is no `vmap` of ours to help.
             return evaluate(jaxpr, inputs)
         columns = set()
         if rules.equations and (any(is_column) or any(map(has_collective, jaxpr.eqns))):
-            columns = find_columns(rules, jaxpr, is_column, are_batched(inputs))
-        return evaluate(jaxpr, inputs, functools.partial(_apply, rules, columns, real))
+            batched = are_batched([x.row if isinstance(x, Repeated) else x for x in inputs])
+            columns = find_columns(rules, jaxpr, is_column, batched)
+        results = evaluate(jaxpr, inputs, functools.partial(_apply_to_values, rules, columns, real))
+        return [copied(x) for x in results]
 
     out = [abstract(aval) for aval in jaxpr.out_avals]
-    return Body(fun, jaxpr, bool(rules.equations), roles, column_out, out)
+    return Body(fun, jaxpr, bool(rules.equations), roles, column_out, out, takes_repeated=depth > 0)
+
+
+def _apply_to_values(
+    rules: Rules, columns: set[core.Var], real: ArrayLike, eqn: core.JaxprEqn, inputs: list[Value]
+) -> Sequence[Value]:
+    """As `_apply`, where an input may be a `Repeated`."""
+    if has_repeated(inputs):
+        if eqn.primitive is primitives.jit_p:
+            rule = functools.partial(_apply_to_values, rules, columns, real)
+            return evaluate(eqn.params["jaxpr"], inputs, rule)
+        if eqn.primitive is collective_p and eqn.params["op"].takes_repeated:
+            second = real if eqn in rules.equations else inputs[1]
+            return _repeated.pass_on(eqn.params["op"], [inputs[0], second, *inputs[2:]])  # type: ignore
+        if not (eqn in rules.equations or eqn.effects or has_collective(eqn)):
+            return _repeated.apply(eqn, inputs)
+    return _apply(rules, columns, real, eqn, [copied(x) for x in inputs])
 
 
 def _apply(

@@ -65,6 +65,8 @@ class Collective:
     needs_real: bool = False
     """Whether the enclosing map must replace operand 1 by whether the slot is a real one."""
     tangent_of: Tangent | None = None
+    takes_repeated: bool = False
+    """Whether a batched operand of `run` may be a `Repeated` (see `_repeated.py`)."""
 
     def __call__(self, *operands: ArrayLike) -> list[jax.Array]:
         return collective_p.bind(*operands, op=self)
@@ -250,7 +252,7 @@ def _with_vmap_inside(op: Collective, axis: Any, mapped: list[bool]) -> Collecti
         return jax.vmap(one_example, (in_axes,), out_axes, axis.name, axis.size)(operands)
 
     out = [abstract(x, (axis.size, *x.shape)) for x in op.out]
-    return dataclasses.replace(op, run=run, out=out, tangent_of=None)
+    return dataclasses.replace(op, run=run, out=out, tangent_of=None, takes_repeated=False)
 
 
 def _probe(op: Collective, axis: ProbeAxis) -> tuple[list[jax.Array], list[int | None]]:

@@ -56,6 +56,8 @@ class Lists:
     """In a `Ragged`, the rank of an element's first float. A Jacobian's extra axes show by it."""
     sharded: bool = static_field(default=False)
     """There is one list, cut into parts: every array has a first axis with one entry a device."""
+    squares: int | None = static_field(default=None)
+    """A bound on the sum of the squared lengths, which gives all pairs their capacity."""
 
     @property
     def capacity(self) -> int:
@@ -201,7 +203,7 @@ def gather(values: PyTree, index: Array, valid: Array, sizing: Sizing | None = N
         capacity, longest = sizing(old, lengths) if sizing else (old.capacity, old.longest)
         new = lay_out(lengths, capacity, None, longest, old.kind)
         inner = gather(old.values, at(starts, new.owner) + new.positions, new.valid, sizing)
-        return dataclasses.replace(new, values=inner)
+        return dataclasses.replace(new, values=inner, squares=None if sizing else old.squares)
 
     return map_columns(values, column, lists)
 
@@ -229,7 +231,33 @@ def padded(values: PyTree, count: int) -> Lists:
         capacity = round_up(int(lengths.sum()))
         return capacity, min(capacity, 1 << (max(old.longest, 8) - 1).bit_length())
 
-    return pick(values, np.arange(count), round_up(count), rounded)
+    def squares(lists: Lists) -> int | None:
+        return None if is_tracer(lists.offsets) else round_up(sum_of_squares(lists))
+
+    return with_squares(pick(values, np.arange(count), round_up(count), rounded), squares)
+
+
+def sum_of_squares(lists: Lists) -> int:
+    return int(np.square(np.asarray(lists.lengths, np.int64)).sum())
+
+
+SAVING = 1.5
+"""Flat pairs pay if padding would make this many times as many, since each costs a gather."""
+
+FEW_PAIRS = 4096
+"""Up to this many padded pairs, a bound would save nothing, and be one more reason to compile."""
+
+
+def with_squares(batch: Lists, bound: Callable[[Lists], int | None]) -> Lists:
+    """The batch with `bound(lists)` as the `squares` of each inner list column, where it helps."""
+
+    def bounded(lists: Lists) -> Lists:
+        squares = bound(lists)
+        if squares and lists.capacity * lists.longest < max(SAVING * squares, FEW_PAIRS):
+            squares = None
+        return dataclasses.replace(with_squares(lists, bound), squares=squares)
+
+    return dataclasses.replace(batch, values=map_columns(batch.values, lambda x: x, bounded))
 
 
 def span(lists: Lists, row: Index) -> tuple[jax.Array, jax.Array]:

@@ -34,6 +34,7 @@ from functad.seq._map import Function
 from functad.seq._match import match
 from functad.seq._purity import refuse_writes
 from functad.seq._ragged import InnerList, is_ragged
+from functad.seq._repeated import for_elements
 from functad.seq._slots import Body, run_if
 from functad.seq._trees import Entry, Tree, Walk, bottom_up
 from functad.seq._values import Opaque, Tagged, lift
@@ -240,7 +241,7 @@ class _Fold:
             real = at(real, slots)
         by_tree = [self.by_tree[i] for i in variant.closure]
         closure = [inputs.closure[i] for i in variant.closure]
-        closure = [at(x, owner) if flag else x for x, flag in zip(closure, by_tree, strict=True)]
+        closure = for_elements(closure, by_tree, owner)
 
         def results(children: list[Results]) -> Results:
             leaves = flatten(_with_results(nodes, self.like, children))[0]
@@ -411,6 +412,7 @@ def _fold_single(traced: _Traced, entries: Lists) -> list[jax.Array]:
         fun=root,
         roles=[None] * count + _roles.roles_of(traced.closure),
         out=fold.like.types,
+        takes_repeated=False,
     )
     return run_if(body, None, [*leaves, *traced.closure])
 
@@ -442,5 +444,6 @@ def _fold_flat(traced: _Traced, trees: InnerList) -> list[jax.Array]:
         out=fold.like.types,
         jaxpr=traced.body.jaxpr,
         needs_real=traced.body.needs_real,
+        takes_repeated=True,
     )
     return op(trees.item, True, *leaves, *traced.closure)

@@ -38,8 +38,9 @@ What remains is plain JAX on flat arrays: a segment sum, a gather and a division
 from outside sees only that. A third level of maps works in the same way, with the elements as its
 items. Padding slots compute copies of real ones, which `_slots.py` explains.
 
-Only a list of the innermost map can be computed flat. A map over a list from further out (all pairs
-of an item's elements) cuts that list out, pads it to the longest, and is an ordinary nested `vmap`.
+Only a list of the innermost map can be computed flat. One from a level further out (all pairs of an
+item's elements) is first laid out as such a list, by `_pairs.py`. Any other is cut out and padded
+to the longest, and its map is an ordinary nested `vmap`.
 """
 
 import builtins
@@ -53,13 +54,14 @@ from jax.typing import ArrayLike
 
 from functad import tree
 from functad.core import Traced, abstract, fail_if, fill, only, trace
-from functad.seq import _forms, _roles, _scope
+from functad.seq import _forms, _pairs, _roles, _scope
 from functad.seq._body import body_of
 from functad.seq._collective import Collective, refuse_batched_columns
 from functad.seq._columns import Array, Lists, arange, at, is_lists, join, map_columns, zero_unless
 from functad.seq._forms import AnyList, Form
 from functad.seq._purity import trace_pure
 from functad.seq._ragged import InnerList, Ragged, contents, is_ragged, ragged
+from functad.seq._repeated import for_elements
 from functad.seq._slots import Body, run_slots
 from functad.seq._values import lift
 from functad.seq._zip import unequal, zipped
@@ -101,7 +103,7 @@ def map_lists(fn: Callable[..., PyTree], *xss: AnyList, what: str | None = None)
     form = zipped([_forms.form_of(xs, "seq.map") for xs in xss], "seq.map")
     if isinstance(form, InnerList):
         with _scope.at_depth(form.depth):
-            return in_place_of(form, _map_flat(Function(fn, form.lists, what), form))
+            return in_place_of(form, _map_flat(Function(fn, form.lists, what, flat=True), form))
     result = _map_single(Function(fn, form, what), form)
     if any(is_ragged(xs) for xs in xss):
         return ragged(result)
@@ -152,7 +154,9 @@ class Function:
     The inputs of its body are the closure, the slot's number, and the leaves of `lists.values`.
     """
 
-    def __init__(self, fn: Callable[..., PyTree], lists: Lists, what: str | None) -> None:
+    def __init__(
+        self, fn: Callable[..., PyTree], lists: Lists, what: str | None, flat: bool = False
+    ) -> None:
         depth = _scope.depth() + 1
         self.leaves = flatten(lists.values)[0]
         # A slot gets one entry of a column of its own level, but all columns of its inner lists.
@@ -162,7 +166,7 @@ class Function:
             for _ in flatten(part)[0]
         ]
         with _scope.at_depth(depth):
-            self.traced = _trace_slot(fn, lists, what)
+            self.traced = _trace_slot(fn, lists, what, flat)
             roles = [*_roles.roles_of(self.traced.closure), _roles.item_of(depth)]
             roles += [None if sliced else _roles.column_of(depth) for sliced in self.sliced]
             self.body = body_of(self.traced.jaxpr, roles, _forms.column_results(self.traced))
@@ -182,7 +186,7 @@ class Function:
         return treedef.unflatten([as_column(x) if is_ragged(x) else x for x in parts])
 
 
-def _trace_slot(fn: Callable[..., PyTree], lists: Lists, what: str | None) -> Traced:
+def _trace_slot(fn: Callable[..., PyTree], lists: Lists, what: str | None, flat: bool) -> Traced:
     depth = _scope.depth()
 
     def entry_type(column: Array) -> jax.ShapeDtypeStruct:
@@ -202,8 +206,9 @@ def _trace_slot(fn: Callable[..., PyTree], lists: Lists, what: str | None) -> Tr
         def inner_list(inner: Lists) -> Ragged:
             return Inner._of(*flatten(InnerList(slot, inner, depth)))
 
-        results, out = flatten(fn(*map_columns(values, lambda x: x, inner_list)), is_ragged)
-        result = out.unflatten([flat_or_alone(x) if is_ragged(x) else x for x in results])
+        with _pairs.in_map(lists if flat else None, slot):
+            results, out = flatten(fn(*map_columns(values, lambda x: x, inner_list)), is_ragged)
+            result = out.unflatten([flat_or_alone(x) if is_ragged(x) else x for x in results])
         return lift(result, "The result of seq.map's function")
 
     types = jax.ShapeDtypeStruct((), np.int32), map_columns(lists.values, entry_type, whole_type)
@@ -253,7 +258,7 @@ def _map_flat(function: Function, xs: InnerList) -> Lists:
         by_item = batched[3 : 3 + count]
         if batched[2] or any(batched[3 + count :]):
             refuse_batched_columns()
-        repeated = [at(x, owner) if flag else x for x, flag in zip(rest, by_item, strict=False)]
+        repeated = for_elements(rest[:count], by_item, owner)
         # An element is live if its owner's slot holds that very item, and no copy of another.
         live = at(item, owner) == owner
         real = at(real, owner) if batched[1] else real
@@ -269,6 +274,7 @@ def _map_flat(function: Function, xs: InnerList) -> Lists:
         out=body.stacked(xs.lists.capacity),
         jaxpr=body.jaxpr,
         needs_real=body.needs_real,
+        takes_repeated=True,
     )
     results = op(xs.item, True, xs.lists.owner, *closure, *function.leaves)
     return xs.lists.holding(function.columns(results))

@@ -15,7 +15,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from functad.core import broadcast_wide
-from functad.seq import _forms
+from functad.seq import _forms, _pairs
 from functad.seq._casts import promotable
 from functad.seq._forms import AnyList
 from functad.seq._map import map_lists
@@ -61,7 +61,12 @@ def match(value: PyTree, cases: Cases) -> PyTree:
 
 def _where_taken(branch: _Branch) -> PyTree:
     what = "A case of fd.match"
-    traced = trace_pure(what, lambda: lift(branch.run(), "The result of a case of fd.match"))
+
+    @_pairs.carried_over()
+    def result() -> PyTree:
+        return lift(branch.run(), "The result of a case of fd.match")
+
+    traced = trace_pure(what, result)
     refuse_writes(what, traced)
     return _forms.when(branch.taken, traced)
 

@@ -154,7 +154,8 @@ def compress(xs: AnyList, answers: AnyList, caller: str, most: int | None = None
     owner = jnp.where(valid, at(lists.owner, index), lists.rows)
     values = gather(values, index, valid)
     kind = _forms.lists_of(unwrap(xs)).kind if is_ragged(xs) else list
-    return in_place_of(form, Lists(at(before, lists.offsets), owner, values, longest, kind))
+    offsets = at(before, lists.offsets)
+    return in_place_of(form, Lists(offsets, owner, values, longest, kind, squares=lists.squares))
 
 
 def flatten(xss: AnyList) -> AnyList:

@@ -13,6 +13,7 @@ slot is live there is nothing to copy, and a gate on the inputs stops the gradie
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +26,7 @@ from functad.seq import _roles, _scope
 from functad.seq._batched import are_batched
 from functad.seq._collective import Collective, by_slot, refuse_batched_columns
 from functad.seq._columns import Array, at, where, zero_unless
+from functad.seq._repeated import Layout, Repeated, copied, has_repeated, with_live_rows
 from functad.seq._roles import Role
 from functad.tree import is_inexact, is_tracer
 
@@ -44,6 +46,8 @@ class Body:
     column_out: Sequence[bool]
     """For each result, whether it is a column of an inner list, which all slots share."""
     out: Sequence[jax.ShapeDtypeStruct]
+    takes_repeated: bool = False
+    """Whether an input of `fun` may be a `Repeated` (see `_repeated.py`)."""
 
     def stacked(self, size: int) -> list[jax.ShapeDtypeStruct]:
         """The types of the results of `size` slots."""
@@ -55,7 +59,7 @@ def run_slots(
     body: Body,
     depth: int,
     size: int,
-    inputs: Sequence[ArrayLike],
+    inputs: Sequence[Any],
     batched: Sequence[bool],
     live: Array | None,
     real: ArrayLike = True,
@@ -67,6 +71,8 @@ def run_slots(
         live: Which slots count, or `None` for all.
         real: False for a live slot whose item is itself a copy.
     """
+    if has_repeated(inputs):
+        body, inputs, batched = _with_tables(body, inputs, batched, live)
     masked = live is not None
     first = jnp.argmax(live) if masked else 0
 
@@ -86,6 +92,7 @@ def run_slots(
         roles=[None] * 3 + [*body.roles],
         column_out=[False] * len(body.out),
         out=body.stacked(size),
+        takes_repeated=False,
     )
     if masked:
         return run_if(whole, at(live, first), [live, first, real, *inputs])
@@ -116,7 +123,27 @@ def run_if(
     item = next((x for x, role in roles if role == _roles.item_of(depth)), np.int32(0))
     column_in = [False] * 3 + [role == _roles.column_of(depth) for role in body.roles]
     op = Collective(run, depth, column_in, body.column_out, body.out, body.jaxpr, body.needs_real)
+    op = dataclasses.replace(op, takes_repeated=body.takes_repeated)
     return op(item, real, live if masked else True, *inputs)
+
+
+def _with_tables(
+    body: Body, inputs: Sequence[Any], batched: Sequence[bool], live: Array | None
+) -> tuple[Body, list[jax.Array], list[bool]]:
+    """The same map with arrays alone for inputs: a shared table and a row for each `Repeated`."""
+    if not body.takes_repeated:
+        return body, [copied(x) for x in inputs], [*batched]
+    if live is not None:
+        inputs = [with_live_rows(x, live) if isinstance(x, Repeated) else x for x in inputs]
+    layout, tables, rows = Layout.of(inputs)
+
+    def fun(real: ArrayLike, *arrays: jax.Array) -> list[jax.Array]:
+        return body.fun(real, *layout.values(arrays))
+
+    roles = [*body.roles, *[None] * len(rows)]
+    flags = [flag and i is None for flag, i in zip(batched, layout.rows, strict=True)]
+    new = dataclasses.replace(body, fun=fun, roles=roles, takes_repeated=False)
+    return new, [*tables, *rows], flags + [True] * len(rows)
 
 
 def _with_copies(

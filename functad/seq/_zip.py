@@ -16,12 +16,14 @@ from functad.core import abstract, fail_if
 from functad.seq._collective import Collective
 from functad.seq._columns import Lists, arange, at, gather, has_lists, zero_unless
 from functad.seq._forms import Form, alone, is_own, length_of, lists_of
+from functad.seq._pairs import paired
 from functad.seq._ragged import InnerList
 from functad.tree import PyTree, flatten, is_tracer
 
 
 def zipped(forms: Sequence[Form], caller: str) -> Form:
     """One list of tuples. It is flat across the items of the map wherever it can be."""
+    forms = [paired(form) for form in forms]
     own = [form for form in forms if isinstance(form, InnerList) and form.own]
     # `spread` cannot move inner lists, so with those every list is padded to the longest.
     if own and not any(has_lists(lists_of(form).values) for form in forms if not is_own(form)):
