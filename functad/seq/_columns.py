@@ -151,6 +151,15 @@ def zero_unless(mask: ArrayLike, x: Array) -> jax.Array:
     return where(mask, x, np.zeros((), x.dtype) if _numpy(mask, x) is np else jnp.zeros_like(x))
 
 
+def order_of(keys: jax.Array, limit: int) -> jax.Array:
+    """A stable `argsort` of integers from 0 to `limit`."""
+    count = len(keys)
+    if (limit + 1) * count > np.iinfo(np.int32).max:
+        return jnp.argsort(keys).astype(np.int32)
+    # XLA sorts one array of integers several times faster than keys with values.
+    return jnp.sort(keys * count + arange(count), stable=False) % count
+
+
 def lay_out(
     lengths: Array, capacity: int, values: PyTree, longest: int, kind: type = list
 ) -> Lists:

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functad.seq._columns import Array, Lists, arange, at, gather, is_lists, round_up
+from functad.seq._columns import Array, Lists, arange, at, gather, is_lists, order_of, round_up
 from functad.tree import PyTree, flatten
 
 T = TypeVar("T")
@@ -100,11 +100,7 @@ def by_height(entries: Lists, live: Array) -> Order:
     """The slots of a column of trees from the lowest up. Those that are not live come first."""
     count = entries.capacity
     heights = jnp.where(live, entries.values.height, -1)
-    if (entries.longest + 1) * count <= np.iinfo(np.int32).max:
-        # XLA sorts one array of integers several times faster than keys with values.
-        slots = jnp.sort((heights + 1) * count + arange(count), stable=False) % count
-    else:
-        slots = jnp.argsort(heights).astype(np.int32)
+    slots = order_of(heights + 1, entries.longest)
     loads = _loads(entries.values.node, arange(count + 1))
     return Order(slots, at(heights, slots), [at(load, slots) for load in loads])
 
@@ -134,13 +130,13 @@ def _sweep(
     stop: jax.Array | int,
 ) -> T:
     widest = shapes[0].width
-    order = jax.tree.map(lambda x: jnp.pad(x, (0, widest + 1), constant_values=-1), order)
+    order = jax.tree.map(lambda x: jnp.pad(x, (0, widest + 2 * _NARROW), constant_values=-1), order)
 
     def is_due(number: int, position: jax.Array) -> jax.Array:
         """Whether the next chunk has this shape."""
         if len(shapes) == 1:
             return position < stop
-        crowded = at(order.heights, position + widest // 4) == at(order.heights, position)
+        crowded = at(order.heights, position + 2 * _NARROW) == at(order.heights, position)
         for load, capacity in zip(order.loads, shapes[1].capacities, strict=True):
             crowded |= at(load, position) > capacity
         return (position < stop) & (crowded if number == 0 else ~crowded)

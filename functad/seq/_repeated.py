@@ -24,7 +24,7 @@ from functad.core import abstract, fill, only, rebind
 from functad.seq import _scope
 from functad.seq._batched import are_batched
 from functad.seq._collective import Collective
-from functad.seq._columns import Array, arange, at, is_symbolic, lay_out, where
+from functad.seq._columns import Array, arange, at, is_symbolic, lay_out, order_of, where
 from functad.tree import is_inexact
 
 LARGE = 128  # Entries in a row. Copies of a smaller one cost no more than a layer's activations.
@@ -156,7 +156,7 @@ def _tiles(row: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """The slots of each tile, and the place of each slot. Spare places repeat a real slot."""
     size = len(row)
     width = -(-size // count)
-    order = jnp.argsort(row).astype(np.int32)
+    order = order_of(row, count)
     lengths = jnp.zeros(count, np.int32).at[row].add(1)
     ends = jnp.cumsum(lengths, dtype=np.int32)
     starts = ends - lengths

@@ -47,7 +47,7 @@ def by_counts(p, counts):
 
 
 def counts_of(items):
-    return np.float32([np.bincount(np.int32(sum(item, [])), minlength=40) for item in items])
+    return np.float32([np.bincount(np.int32(seq.flatten(item)), minlength=40) for item in items])
 
 
 def documents(scale):
