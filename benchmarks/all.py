@@ -11,6 +11,7 @@ HERE = Path(__file__).parent
 ANYWHERE = [
     "ragged",
     "trees",
+    "pairs",
     "attention",
     "arrow_tables",
     "jacobians",

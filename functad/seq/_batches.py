@@ -16,7 +16,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from functad.seq import _shapes
-from functad.seq._columns import Array, Lists, pick
+from functad.seq._columns import Array, Lists, pick, with_squares
 from functad.seq._hints import Hint
 from functad.seq._loads import Level, levels
 from functad.seq._pack import Items, read
@@ -87,6 +87,7 @@ class Batches:
         found = list(levels(values, np.arange(count + 1)))
         self._loads = _by_item([level.loads() for level in found], count)
         self._longest = _by_item([level.longest() for level in found], count)
+        self._squares = _by_item([level.squares() for level in found], count)
         self._mean = np.maximum(self._loads.sum(0) / max(count, 1), 1e-9)
         if elements and count:
             size = _most_items(found, self._loads, elements)
@@ -138,18 +139,25 @@ class Batches:
         longest = self._longest.max(0)
         bounds = len(longest)
         if self._seed is None:  # Every batch is known.
-            needs = self._rounded(np.array([self._needs(shards) for shards in self._plan(0)]))
+            known = list(self._plan(0))
+            needs = self._rounded(np.array([self._needs(shards) for shards in known]))
             self._shapes = _shapes.covering(needs, needs.max(0), bounds)
+            squares = np.array([self._pairs_in(shards) for shards in known])
+            self._pairs = _shapes.room_for_pairs(self._shapes, needs, squares, squares.max(0))
             return
         capacities = _shapes.shuffled_capacities(self._loads, self._slots)
         self._shapes = np.array([[self._slots, *each, *longest] for each in capacities])
         plans = itertools.chain.from_iterable(map(self._plan, range(_PASSES)))
-        needs = np.array([self._needs(shards) for shards in itertools.islice(plans, _SAMPLE)])
+        sample = list(itertools.islice(plans, _SAMPLE))
+        needs = np.array([self._needs(shards) for shards in sample])
         if self._elements:
             worst = self._rounded(self._shapes[2])
             self._shapes = _shapes.covering(self._rounded(needs), worst, bounds)
         else:
             self._shapes = _shapes.with_tight_bounds(self._shapes, needs, bounds)
+        squares = np.array([self._pairs_in(shards) for shards in sample])
+        most = np.sort(self._squares, axis=0)[-self._slots :].sum(0)
+        self._pairs = _shapes.room_for_pairs(self._shapes, needs, squares, most)
 
     def _rounded(self, needs: np.ndarray) -> np.ndarray:
         """Shapes that hold these needs."""
@@ -209,9 +217,15 @@ class Batches:
 
         return np.maximum.reduce([of_shard(items) for items in shards])
 
+    def _pairs_in(self, shards: list[np.ndarray]) -> np.ndarray:
+        """For each level, the sum of the squared lengths in the shard that has the largest."""
+        return np.maximum.reduce([self._squares[items].sum(0) for items in shards])
+
     def _batch(self, shards: list[np.ndarray]) -> Ragged:
-        shape = self._shapes[np.argmax((self._needs(shards) <= self._shapes).all(1))].tolist()
-        parts = [self._in_shape(items, shape) for items in shards]
+        fits = (self._needs(shards) <= self._shapes).all(1)
+        first = np.argmax(fits & (self._pairs_in(shards) <= self._pairs).all(1))
+        shape, pairs = self._shapes[first].tolist(), self._pairs[first].tolist()
+        parts = [with_squares(self._in_shape(items, shape), pairs) for items in shards]
         if self._sharding is None:
             return ragged(parts[0])  # jit takes NumPy arrays faster than device_put does.
         leaves, treedefs = zip(*map(flatten, parts), strict=True)

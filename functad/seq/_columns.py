@@ -18,7 +18,7 @@ The functions here work on NumPy arrays without compiling anything, and on JAX a
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 
 import jax
@@ -240,14 +240,19 @@ def padded(values: PyTree, count: int) -> Lists:
         capacity = round_up(int(lengths.sum()))
         return capacity, min(capacity, 1 << (max(old.longest, 8) - 1).bit_length())
 
-    def squares(lists: Lists) -> int | None:
-        return None if is_tracer(lists.offsets) else round_up(sum_of_squares(lists))
+    batch = pick(values, np.arange(count), round_up(count), rounded)
+    lengths = [lists.lengths for lists in all_lists(batch.values)]
+    squares = [
+        None if is_tracer(x) else round_up(int(np.square(x, dtype=np.int64).sum())) for x in lengths
+    ]
+    return with_squares(batch, squares)
 
-    return with_squares(pick(values, np.arange(count), round_up(count), rounded), squares)
 
-
-def sum_of_squares(lists: Lists) -> int:
-    return int(np.square(np.asarray(lists.lengths, np.int64)).sum())
+def all_lists(values: PyTree) -> Iterator[Lists]:
+    """The list columns at any depth, in the order in which `gather` meets them."""
+    for lists in filter(is_lists, flatten(values, is_lists)[0]):
+        yield lists
+        yield from all_lists(lists.values)
 
 
 SAVING = 1.5
@@ -257,16 +262,17 @@ FEW_PAIRS = 4096
 """Up to this many padded pairs, a bound would save nothing, and be one more reason to compile."""
 
 
-def with_squares(batch: Lists, bound: Callable[[Lists], int | None]) -> Lists:
-    """The batch with `bound(lists)` as the `squares` of each inner list column, where it helps."""
+def with_squares(batch: Lists, bounds: Iterable[int | None]) -> Lists:
+    """The batch with these as the `squares` of `all_lists` of its elements, where they help."""
+    given = iter(bounds)
 
-    def bounded(lists: Lists) -> Lists:
-        squares = bound(lists)
+    def bounded(lists: Lists, squares: int | None) -> Lists:
         if squares and lists.capacity * lists.longest < max(SAVING * squares, FEW_PAIRS):
             squares = None
-        return dataclasses.replace(with_squares(lists, bound), squares=squares)
+        values = map_columns(lists.values, lambda x: x, lambda inner: bounded(inner, next(given)))
+        return dataclasses.replace(lists, values=values, squares=squares)
 
-    return dataclasses.replace(batch, values=map_columns(batch.values, lambda x: x, bounded))
+    return bounded(batch, None)
 
 
 def span(lists: Lists, row: Index) -> tuple[jax.Array, jax.Array]:

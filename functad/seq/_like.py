@@ -6,7 +6,6 @@ columns are first *conformed* to those of `like`, and then padded to its capacit
 """
 
 import dataclasses
-from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ import numpy as np
 from functad.seq._columns import (
     Array,
     Lists,
+    all_lists,
     arange,
     gather,
     is_key,
@@ -23,10 +23,11 @@ from functad.seq._columns import (
     map_columns,
     on_host,
     pick,
+    with_squares,
 )
 from functad.seq._concat import join_columns
 from functad.seq._forms import is_array
-from functad.seq._loads import levels, lists_in
+from functad.seq._loads import levels
 from functad.seq._ragged import Ragged, contents
 from functad.seq._to_columns import case_of
 from functad.seq._values import Code, Tagged, Text
@@ -47,7 +48,7 @@ def padded_like(values: PyTree, count: int, like: Lists) -> Lists:
         room = f"exactly {like.capacity}" if like.full else like.capacity
         raise _misfit(f"there are {count} items, and `like` has room for {room}")
     values = _conformed(values, like.values, count, "items[:]") if count else _blank(like.values, 0)
-    wanted = list(_all_lists(like.values))
+    wanted = list(all_lists(like.values))
     for level, room in zip(levels(values, np.arange(count + 1)), wanted, strict=True):
         if level.lists.lengths.max(initial=0) > room.longest:
             longest = level.longest()
@@ -60,8 +61,15 @@ def padded_like(values: PyTree, count: int, like: Lists) -> Lists:
                 f"items[:]{level.path} has {total} elements in all, and `like` has room for "
                 f"{room.capacity}, which runs out at items[{row}]"
             )
+        if room.squares and (pairs := np.cumsum(level.squares())).max(initial=0) > room.squares:
+            raise _misfit(
+                f"the squared lengths of items[:]{level.path} add up to {pairs[-1]}, and `like` "
+                f"has room for {room.squares} pairs, which runs out at "
+                f"items[{np.argmax(pairs > room.squares)}]"
+            )
     sizes = ((lists.capacity, lists.longest) for lists in wanted)
     new = pick(values, np.arange(count), like.capacity, lambda *_: next(sizes))
+    new = with_squares(new, [lists.squares for lists in wanted])
     return dataclasses.replace(like, offsets=new.offsets, owner=new.owner, values=new.values)
 
 
@@ -70,12 +78,6 @@ def _misfit(found: str) -> ValueError:
         f"The items do not fit `like`: {found}. Pack fewer or shorter items, or take a larger "
         "batch as `like`."
     )
-
-
-def _all_lists(values: PyTree) -> Iterator[Lists]:
-    for _, lists in lists_in(values):
-        yield lists
-        yield from _all_lists(lists.values)
 
 
 def _blank(like: PyTree, count: int) -> PyTree:

@@ -24,6 +24,11 @@ class Level(NamedTuple):
     def loads(self) -> np.ndarray:
         return np.diff(self.lists.offsets[self.bounds])
 
+    def squares(self) -> np.ndarray:
+        """The sum of the squared lengths of each item's lists."""
+        totals = np.cumsum(np.square(np.asarray(self.lists.lengths, np.int64)))
+        return np.diff(np.append(0, totals)[self.bounds])
+
     def longest(self) -> np.ndarray:
         """The length of each item's longest list."""
         lengths = np.append(self.lists.lengths[: self.bounds[-1]], 0)

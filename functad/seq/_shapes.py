@@ -60,6 +60,18 @@ def with_tight_bounds(shapes: np.ndarray, needs: np.ndarray, bounds: int) -> np.
     return np.array([tried[0, i], tried[1, j], shapes[2]])
 
 
+def room_for_pairs(
+    shapes: np.ndarray, needs: np.ndarray, squares: np.ndarray, worst: np.ndarray
+) -> np.ndarray:
+    """For each shape, a bound on each level's sum of squared lengths, which all pairs follow.
+
+    It holds those of these batches that take the shape. The last shape's is `worst`, for any batch.
+    """
+    taken = np.argmax((needs[:, None] <= shapes).all(-1), axis=1)
+    bounds = [squares[taken == i].max(0) if np.any(taken == i) else worst for i in range(2)]
+    return aligned(np.array([*bounds, worst]))
+
+
 def aligned(loads: np.ndarray) -> np.ndarray:
     """Rounded up to multiples of 8."""
     return np.maximum(-(-np.ceil(loads).astype(np.int64) // 8) * 8, 8)

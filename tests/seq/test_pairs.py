@@ -115,3 +115,21 @@ def test_pairs_come_back_as_lists_of_lists():
     found = fd.unpack(fd.jit(lambda items: seq.map(table, items))(fd.pack(ITEMS)))
     assert jax.tree.structure(found) == jax.tree.structure([table(item) for item in ITEMS])
     assert_close(np.array(jax.tree.leaves(found)), np.array(jax.tree.leaves([*map(table, ITEMS)])))
+
+
+@pytest.mark.parametrize("options", [{"size": 32}, {"size": 32, "seed": 0}, {"elements": 300}])
+def test_batches_have_room_for_their_pairs_in_three_shapes(options):
+    lengths = np.random.default_rng(0).lognormal(1.5, 1, 600).astype(int)
+    data = fd.batches([[1.0] * n for n in lengths], **options)
+    batches = [batch for n in range(0, 200, 40) for batch in data.epoch(n)]
+    assert len({jax.tree.structure(batch) for batch in batches}) <= 3
+    count = lambda xs: seq.sum(seq.map(lambda x: seq.sum(seq.map(jnp.cbrt, xs)), xs))
+    total = fd.jit(lambda batch: seq.sum(seq.map(count, batch)))
+    assert sum(float(total(batch)) for batch in batches) == 5 * np.sum(lengths**2)
+
+
+def test_like_names_a_list_with_too_many_pairs():
+    like = fd.pack(ITEMS)
+    assert jax.tree.structure(fd.pack(ITEMS[:3], like=like)) == jax.tree.structure(like)
+    with pytest.raises(ValueError, match=r"squared lengths of items\[:\]\.xs .* at items\[1\]"):
+        fd.pack(items_of([(40, 1), (40, 1)]), like=like)
