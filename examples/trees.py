@@ -26,7 +26,7 @@ from functad import seq
 CLASSES = [*ast.expr.__subclasses__(), *ast.stmt.__subclasses__()]
 Kind = enum.Enum("Kind", [*(cls.__name__ for cls in CLASSES), "OTHER", "HIDDEN"])
 Field = enum.Enum("Field", [*sorted({name for cls in CLASSES for name in cls._fields}), "OTHER"])
-WIDTH = 48
+WIDTH = 32
 
 
 @dataclasses.dataclass
@@ -58,23 +58,34 @@ class Network:
     out: Dense
 
 
-def features(node):
-    return jnp.hstack([fd.one_hot(node.kind), fd.one_hot(node.field)])
+@dataclasses.dataclass
+class Summary:
+    """What a subtree tells its parent."""
+
+    state: jax.Array
+    hidden: jax.Array  # The state of the hidden node if it is in this subtree, and else zeros.
 
 
 def tree_logits(net: Network, root: Node):
-    zeros = jnp.zeros(WIDTH)
+    nothing = Summary(jnp.zeros(WIDTH), jnp.zeros(WIDTH))
 
-    def cell(node):  # Here `node.children` holds the children's results.
-        below = seq.sum(node.children, initial=zeros)
-        return below + net.second(jax.nn.silu(net.first(features(node), jnp.tanh(below))))
+    def cell(node):  # Here `node.children` holds the children's summaries.
+        below = seq.sum(node.children, initial=nothing)
+        inputs = fd.one_hot(node.kind), fd.one_hot(node.field), below.state
+        state = jnp.tanh(net.second(jax.nn.silu(net.first(*inputs))))
+        return Summary(state, jnp.where(node.kind == Kind.HIDDEN, state, below.hidden))
 
-    return net.out(seq.fold(cell, root, like=zeros))
+    summary = seq.fold(cell, root, like=nothing)
+    return net.out(summary.state, summary.hidden)
 
 
 def bag(root: Node):
-    zeros = jnp.zeros(len(Kind) + len(Field))
-    return seq.fold(lambda n: features(n) + seq.sum(n.children, initial=zeros), root, like=zeros)
+    """How often each kind and each field occurs."""
+    counts, nodes = np.zeros(len(Kind) + len(Field), np.float32), [root]
+    for node in nodes:  # It grows as the loop runs.
+        counts[[fd.ordinal(node.kind), len(Kind) + fd.ordinal(node.field)]] += 1
+        nodes += node.children
+    return counts
 
 
 def bag_logits(net: Network, counts):
@@ -86,7 +97,7 @@ def new_network(rng, inputs, width):
         w = rng.normal(size=(inputs, outputs)) / math.sqrt(4 * inputs)
         return Dense(jnp.asarray(w, jnp.float32), jnp.zeros(outputs))
 
-    return Network(dense(inputs, width), dense(width, width), dense(width, len(Kind)))
+    return Network(dense(inputs, width), dense(width, width), dense(2 * WIDTH, len(Kind)))
 
 
 def puzzle_of(statement, rng):
@@ -159,8 +170,8 @@ def plot(scores, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=8)
-    parser.add_argument("--files", type=int, default=80)
+    parser.add_argument("--epochs", type=int, default=6)
+    parser.add_argument("--files", type=int, default=50)
     parser.add_argument("--out", type=Path, default=Path("out"))
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
@@ -168,8 +179,7 @@ def main():
     rng = np.random.default_rng(0)
     train, test = load(args.files, rng)
     print(f"{len(train):,} trees to train on, and {len(test):,} to test")
-    in_bags = fd.jit(lambda puzzles: seq.map(lambda p: Puzzle(bag(p.clues), p.answer), puzzles))
-    bags = fd.unpack(in_bags(fd.pack(train + test)))
+    bags = [Puzzle(bag(p.clues), p.answer) for p in train + test]
     inputs = len(Kind) + len(Field)
     runs = {
         "Tree network": (tree_logits, new_network(rng, inputs + WIDTH, WIDTH), train + test),

@@ -14,6 +14,10 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 PROMISES = {
     "molecules.py": [(r"Test RMSE: ([\d.]+)", 0, 0.75), (r"Compiles of the step: (\d+)", 1, 3)],
     "gauss_newton.py": [(r"after the fit: ([\d.]+)", 0.3, 0.55)],
+    "trees.py": [
+        (r"Tree network: held-out accuracy ([\d.]+)", 0.8, 1),
+        (r"Bag of nodes: held-out accuracy ([\d.]+)", 0.55, 0.8),
+    ],
     "ratings.py": [(r"test RMSE ([\d.]+)", 0, 1.23)],
     "mri.py": [(r"held-out Dice ([\d.]+)", 0.92, 1)],
     "waves.py": [(r"that is left: ([\d.]+)", 0, 0.1)],

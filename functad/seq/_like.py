@@ -30,6 +30,7 @@ from functad.seq._forms import is_array
 from functad.seq._loads import levels
 from functad.seq._ragged import Ragged, contents
 from functad.seq._to_columns import case_of
+from functad.seq._trees import Entry, Tree
 from functad.seq._values import Code, Tagged, Text
 from functad.tree import FREE, KEPT, PyTree, describe, is_tracer, node_of
 
@@ -98,6 +99,8 @@ def _conformed(found: PyTree, like: PyTree, count: int, path: str) -> PyTree:
         return _as_union(found, like, count, path)
     if is_lists(like):
         return _as_lists(found, like, count, path)
+    if isinstance(like, Tree):
+        return _as_trees(found, like, count, path)
     if is_array(like) and is_array(found):
         return _as_array(found, like, path)
     if type(found) is not type(like) or (isinstance(like, Code) and found.cls is not like.cls):
@@ -143,6 +146,16 @@ def _as_union(found: PyTree, like: Tagged, count: int, path: str) -> Tagged:
     )
     tags = np.array([like.classes.index(cls) for cls in found.classes], np.int32)
     return Tagged(tags[found.tag], cases, like.classes)  # type: ignore
+
+
+def _as_trees(found: PyTree, like: Tree, count: int, path: str) -> Tree:
+    if isinstance(found, Tree):
+        entries = found._entries
+    else:  # Every tree is one leaf, whose class does not say that it is part of a tree.
+        entries = lay_out(
+            np.ones(count, np.int32), count, Entry(np.zeros(count, np.int32), found), 1
+        )  # type: ignore
+    return Tree(_as_lists(entries, like._entries, count, path), like._classes)
 
 
 def _as_lists(found: PyTree, like: Lists, count: int, path: str) -> Lists:

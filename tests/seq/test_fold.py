@@ -92,6 +92,8 @@ def test_trees_come_back_from_pack_and_batches():
 def test_a_batch_that_lacks_a_class_has_the_same_columns():
     structure = lambda items: jax.tree.structure(fd.pack(items))
     assert structure(EXPRS[:1]) == structure([Add(Leaf(1.0), Leaf(2.0))])
+    leaves = fd.pack([Leaf(1.0)], like=fd.pack(EXPRS))
+    assert jax.tree.structure(leaves) == structure(EXPRS) and leaves == [Leaf(1.0)]
 
 
 def test_values_and_gradients_plain_and_packed():
