@@ -34,7 +34,7 @@ def compare(title, params, programs):
     runs = {name: lambda f=f, args=args: f(params, *args) for name, (f, args) in programs.items()}
     found = [np.asarray(jax.tree.leaves(run())[0]) for run in runs.values()]
     assert all(np.linalg.norm(x - found[0]) < 1e-3 * np.linalg.norm(x) for x in found)
-    times = race(runs, seconds=1.5, rounds=10)
+    times = race(runs, seconds=2, rounds=20)
     memory = {name: temp_bytes(f, params, *args) / 1e6 for name, (f, args) in programs.items()}
     rows = [(k, t * 1e3, t / times["functad"], memory[k]) for k, t in times.items()]
     table(title, ["", "ms", "time / functad's", "temporary MB"], rows)
