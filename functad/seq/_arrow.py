@@ -301,8 +301,8 @@ def _lists(data: pa.ChunkedArray, hint: Hint, place: _Place) -> PyTree:
     if _is_array(cls):
         if flat.null_count:
             raise ValueError(
-                f"{place.elements(lengths).where(_first_null(flat))} is null, which an array cannot "
-                "hold. Fill the nulls first, or annotate it in `item` as `list[float | None]`."
+                f"{place.elements(lengths).where(_first_null(flat))} is null, which an array "
+                "cannot hold. Fill the nulls first, or annotate it as `list[float | None]`."
             )
         return _arrays(data.type, _column(flat, hint, place.elements(lengths)), lengths, place)
     values = _column(flat, _hints.element_hint(hint), place.elements(lengths))
