@@ -65,21 +65,17 @@ def as_pytrees(lens: Lens, trees: Sequence[PyTree], stops_early: bool = False) -
         return list(trees)  # As in nearly all of optax's calls.
     is_mask = [not _has_float_arrays(tree) for tree in trees]
     converted = [_convert(lens, x, mask) for x, mask in zip(trees, is_mask, strict=True)]
-    if len(trees) > 1:
-        return _line_up(lens, converted, is_mask, stops_early)
-    if not stops_early:
-        _refuse_missing_labels(lens, converted[0])
-    return converted
+    return _line_up(lens, converted, is_mask, stops_early) if len(trees) > 1 else converted
 
 
 def _refuse_missing_labels(lens: Lens, tree: PyTree) -> None:
     """Raise if a tree of labels has `None` for a trained leaf.
 
-    `None` in a mask counts as False. Optax makes one mask for each label, and the leaf would be in
-    none of them, so its raw gradient would be taken for its update.
+    `None` in a mask counts as False. Optax maps over the labels to make a mask for each, and a map
+    skips `None`. So the leaf would be in no mask, and its raw gradient would be its update.
     """
     found = jax.tree.leaves_with_path(tree, is_leaf=lambda x: x is None)
-    if not any(isinstance(x, str | int | enum.Enum) and type(x) is not bool for _, x in found):
+    if not any(isinstance(x, str | int | enum.Enum) for _, x in found):
         return
     for path, label in found:
         if label is None and lens.trains(path):
@@ -233,7 +229,11 @@ def _tree_function(
     given = bound.arguments
     names = [name for name in _TREE_ARGUMENTS if name in given]
     trees = [*(given[name] for name in names), *given.get("rest", ())]
-    trees = as_pytrees(lens, trees, stops_early=given.get("is_leaf") is not None)
+    stops_early = given.get("is_leaf") is not None
+    trees = as_pytrees(lens, trees, stops_early)
+    # Optax maps `callable` over every mask, and for that it is right to skip `None`.
+    if len(trees) == 1 and not stops_early and given.get("f", callable) is not callable:
+        _refuse_missing_labels(lens, trees[0])
     given.update(zip(names, trees, strict=False))
     if "rest" in given:
         given["rest"] = tuple(trees[len(names) :])
