@@ -34,9 +34,15 @@ def compare(title, params, programs):
     runs = {name: lambda f=f, args=args: f(params, *args) for name, (f, args) in programs.items()}
     found = [np.asarray(jax.tree.leaves(run())[0]) for run in runs.values()]
     assert all(np.linalg.norm(x - found[0]) < 1e-3 * np.linalg.norm(x) for x in found)
-    times = race(runs, seconds=2, rounds=20)
     memory = {name: temp_bytes(f, params, *args) / 1e6 for name, (f, args) in programs.items()}
-    rows = [(k, t * 1e3, t / times["functad"], memory[k]) for k, t in times.items()]
+    ours, *peers = runs
+    rows = []
+    # Two at a time, in short turns: a padded run disturbs the allocator for whichever comes next.
+    for peer in peers:
+        turns = 5 if "padded" in peer else 100
+        times = race({name: runs[name] for name in (ours, peer)}, seconds=2, rounds=turns)
+        rows = rows or [(ours, times[ours] * 1e3, 1, memory[ours])]
+        rows.append((peer, times[peer] * 1e3, times[peer] / times[ours], memory[peer]))
     table(title, ["", "ms", "time / functad's", "temporary MB"], rows)
 
 
