@@ -31,12 +31,13 @@ from functad.core import (
 from functad.jacobians._colours import Colouring, by_columns, by_rows, by_symmetry, fewest_possible
 from functad.jacobians._detect import find_pattern
 from functad.jacobians._facts import Pattern
-from functad.transforms import forward_pass, in_chunks, linearize
+from functad.transforms import fits_one_chunk, forward_pass, in_chunks, linearize
 from functad.tree import ravel
 
 Function = Callable[[list[Array]], Array]
 
-_MANY_COLOURS = 64
+_MANY_COLOURS = 64  # From here on, a traced index is worth a warning.
+_MOST_CONSTANTS = 2**20  # Larger seeds would make the program slow to compile.
 
 
 class Plan(NamedTuple):
@@ -151,25 +152,36 @@ def _assemble(fun: Function, primals: list[Array], plan: Plan) -> BCOO:
     colours = np.split(colouring.colours, np.cumsum([x.size for x in seeded])[:-1])
     dtype = ravel([primals, result])[0].dtype
 
-    def for_colour(colour: Array) -> list[Array]:
-        pairs = zip(colours, seeded, strict=True)
-        seeds = [_seed(own.reshape(x.shape) == colour, x) for own, x in pairs]
-        return [ravel(run(seeds))[0].astype(dtype)]
+    def along(seeds: list[Array]) -> Array:
+        pairs = zip(seeds, seeded, strict=True)
+        return ravel(run([_typed(seed, like) for seed, like in pairs]))[0].astype(dtype)
 
-    data = jnp.zeros(0, dtype)
-    if pattern.nnz:
-        (compressed,) = in_chunks(for_colour, colouring.count, None)
-        data = _entries(compressed, colouring)
+    def for_colour(colour: Array) -> list[Array]:
+        return [along([jnp.asarray(own) == colour for own in colours])]
+
+    count = colouring.count
+    if not pattern.nnz:
+        data = jnp.zeros(0, dtype)
+    elif count * colouring.colours.size <= _MOST_CONSTANTS and fits_one_chunk(for_colour, count):
+        # With constant seeds, the compiler works out the linear parts of the function beforehand.
+        pairs = zip(colours, seeded, strict=True)
+        seeds = [(own == np.arange(count)[:, None]).astype(x.dtype) for own, x in pairs]
+        data = _entries(jax.vmap(along)(seeds), colouring)
+    else:
+        data = _entries(*in_chunks(for_colour, count, None), colouring)
     indices = jnp.asarray(np.stack(pattern.tocoo().coords, axis=1).astype(np.int32))
     return BCOO((data, indices), shape=pattern.shape, indices_sorted=True, unique_indices=True)
 
 
-def _seed(chosen: Array, like: Array) -> Array:
-    return jnp.zeros_like(like) + jnp.where(chosen, 1.0, 0.0)
+def _typed(seed: Array, like: Array) -> Array:
+    """With the shape, dtype and sharding of `like`."""
+    return jnp.zeros_like(like) + seed.reshape(like.shape).astype(like.dtype)
 
 
 def _entries(compressed: Array, colouring: Colouring) -> Array:
     """Each entry of the pattern, from the results of all the colours."""
+    # Otherwise XLA fuses the sweeps into the gather, which does not use the vector units.
+    compressed = jax.lax.optimization_barrier(compressed)
     index: tuple[np.ndarray, ...] = (colouring.sweeps, colouring.places)
     if compressed.size < 2**31:  # One index an entry is faster to read than two.
         index = (colouring.sweeps * np.int32(compressed.shape[1]) + colouring.places,)

@@ -7,7 +7,7 @@ for `jit` and `checkpoint`.
 
 from functad.transforms._bound import BoundState
 from functad.transforms._check import check_grads
-from functad.transforms._chunks import in_chunks
+from functad.transforms._chunks import fits_one_chunk, in_chunks
 from functad.transforms._compiler import (
     Arguments,
     Compiler,
@@ -56,6 +56,7 @@ __all__ = [
     "dense_gradient",
     "differentiate",
     "eval_shape",
+    "fits_one_chunk",
     "forward_pass",
     "hessian",
     "in_chunks",

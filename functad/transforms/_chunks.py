@@ -66,6 +66,11 @@ def in_chunks(
     return _chunks(Program(jaxpr), count, width, axis, inputs)
 
 
+def fits_one_chunk(row: Callable[[jax.Array], list[jax.Array]], count: int) -> bool:
+    """Whether `in_chunks` would by default compute all these rows at once."""
+    return count <= _default_chunk(*compat.open_constants(jax.make_jaxpr(row)(jnp.int32(0))))
+
+
 def _has_symbolic_sizes(jaxpr: core.ClosedJaxpr, count: int) -> bool:
     """Whether `jax.export` is tracing with sizes that are not known yet."""
     avals = [*jaxpr.in_avals, *(v.aval for eqn in equations(jaxpr) for v in eqn.outvars)]

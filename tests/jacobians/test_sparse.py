@@ -12,6 +12,7 @@ from jax import lax
 import functad as fd
 from functad import seq
 from functad.jacobians import _matrix
+from functad.transforms import _chunks
 
 N = 12
 IDS = np.array([3, 3, 0, 11, -1, 7])
@@ -286,6 +287,16 @@ def test_the_mode_with_fewer_sweeps_is_taken(colourings):
     assert [(c.reverse, c.count) for c in colourings] == [(0, 2), (1, 1), (0, N), (0, 2)]
     fd.sparse_jacobian(plane("zero")).eval_shape(jnp.ones((40, 40)))
     assert colourings[-1].count <= 7
+
+
+def test_many_colours_run_in_chunks(monkeypatch):
+    def f(x):
+        return jnp.tanh(jnp.outer(x[:6], x[6:])).sum(1) * x[6:]
+
+    monkeypatch.setattr(_chunks, "_CPU_BYTES", 256)
+    jacobian = fd.sparse_jacobian(f)
+    check(jacobian, jax.jacfwd(f))
+    assert "while" in jacobian.lower(np.ones(N, "float32")).as_text()
 
 
 TRACED = {
