@@ -64,7 +64,9 @@ def run_notebook(path: Path, fresh: Path, wheel: Path) -> bool:
         command = [work / "venv/bin/python", "-m", "nbconvert", "--execute", "--to", "html"]
         env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
         env["PATH"] = f"{work / 'venv/bin'}{os.pathsep}{env['PATH']}"
-        return not subprocess.run([*command, path.name], cwd=work, env=env).returncode
+        passed = not subprocess.run([*command, path.name], cwd=work, env=env).returncode
+        print(f"{path.name}: {'passed' if passed else 'FAILED'}", flush=True)
+        return passed
 
 
 def main() -> str | None:

@@ -8,7 +8,6 @@ import sys
 import time
 from pathlib import Path
 
-import asdex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -69,6 +68,15 @@ def compare(name, f, x, ours, theirs, dense=None):
 
 
 def on_arrays():
+    try:
+        import asdex
+    except ImportError as error:  # It uses private parts of JAX, and so lags behind it.
+        print(f"\nThe comparison with asdex is skipped: {error}")
+        return
+    # Neither contender should pay for its imports, or for compiling asdex's colouring.
+    asdex.jacobian(lambda x: x[1:] * x[:-1], jnp.ones(9))
+    asdex.hessian(rosenbrock, jnp.ones(9))
+    fd.sparse_jacobian(jnp.sin)(jnp.ones(3))
     guess, residuals = make_problem(cameras=30, points=1000)
     start, unravel = fd.tree.ravel(guess)
     x = jnp.sin(jnp.arange(40_000.0))
@@ -98,7 +106,7 @@ def on_a_stencil():
     agree(csr(found) @ np.ravel(along), np.ravel(fd.jvp(cell, (None, u), (None, along))[1]))
     each = race({"": lambda: jacobian(u)})[""]
     header = ["entries", "sweeps", "pattern and colours, s", "first call, s", "later calls, ms"]
-    row = f"{found.nse:,}", plan.colouring.count, planning, first_call, 1e3 * each
+    row = f"{found.nse:,}", plan.colouring.size, planning, first_call, 1e3 * each
     table("A 5-point fd.stencil on 1000 x 1000", header, [row])
 
 
@@ -107,9 +115,6 @@ def main():
     parser.add_argument("--only", choices=["arrays", "stencil"])
     only = parser.parse_args().only
     print(machine())
-    # Numba compiles or loads the colouring at its first use. Neither contender should pay for that.
-    fd.sparse_jacobian(jnp.sin)(jnp.ones(3))
-    fd.sparse_hessian(rosenbrock)(jnp.ones(5))
     if only != "stencil":
         on_arrays()
     if only != "arrays":

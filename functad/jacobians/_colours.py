@@ -1,8 +1,12 @@
-"""Colour a pattern with asdex, and say where in the sweeps' results each entry is to be read."""
+"""Colour a pattern, and say where in the sweeps' results each of its entries is to be read.
+
+Both colourings are greedy: each column in turn takes the lowest colour that it may ("What Color Is
+Your Jacobian?", Gebremedhin, Manne and Pothen, 2005). A set of colours is the bits of one integer,
+so the time follows the number of entries, even if a row is full.
+"""
 
 from typing import NamedTuple
 
-import asdex
 import numpy as np
 
 from functad.jacobians._facts import Pattern
@@ -11,9 +15,13 @@ from functad.jacobians._facts import Pattern
 class Colouring(NamedTuple):
     reverse: bool  # Whether rows are coloured, and not columns.
     colours: np.ndarray  # One for each of those.
-    count: int
     sweeps: np.ndarray  # For each entry of the pattern, the colour whose result holds it,
     places: np.ndarray  # and its place in that result.
+
+    @property
+    def size(self) -> int:
+        """The number of colours."""
+        return int(self.colours.max(initial=-1)) + 1
 
 
 def fewest_possible(pattern: Pattern) -> tuple[int, int]:
@@ -21,44 +29,71 @@ def fewest_possible(pattern: Pattern) -> tuple[int, int]:
     return np.diff(pattern.indptr).max(initial=0), np.bincount(pattern.indices).max(initial=0)
 
 
-def by_columns(pattern: Pattern) -> Colouring:
-    rows, columns = _coordinates(pattern)
-    colours, count = _distinct_in_groups(rows, columns, pattern.shape)
-    return Colouring(False, colours, count, colours[columns], rows)
-
-
-def by_rows(pattern: Pattern) -> Colouring:
-    rows, columns = _coordinates(pattern)
-    colours, count = _distinct_in_groups(columns, rows, pattern.shape[::-1])
-    return Colouring(True, colours, count, colours[rows], columns)
-
-
-def by_symmetry(pattern: Pattern) -> Colouring:
-    """For a symmetric matrix, where it is enough that an entry or its mirror image can be read."""
-    size = pattern.shape[0]
-    if pattern.nnz in (0, size * size):
-        return by_columns(pattern)
-    rows, columns = _coordinates(pattern)
-    sparsity = asdex.SparsityPattern.from_coo(rows, columns, pattern.shape)
-    colours, count, _ = asdex.color_symmetric(sparsity, postprocess=False)
-    sums = rows.astype(np.int64) * count + colours[columns]
-    _, which, terms = np.unique(sums, return_inverse=True, return_counts=True)
-    alone = terms[which] == 1
-    sweeps = colours[np.where(alone, columns, rows)]
-    return Colouring(False, colours, count, sweeps, np.where(alone, rows, columns))
-
-
-def _coordinates(pattern: Pattern) -> tuple[np.ndarray, np.ndarray]:
+def coordinates(pattern: Pattern) -> tuple[np.ndarray, np.ndarray]:
     rows, columns = pattern.tocoo().coords
     return rows.astype(np.int32), columns.astype(np.int32)
 
 
-def _distinct_in_groups(
-    groups: np.ndarray, members: np.ndarray, shape: tuple[int, int]
-) -> tuple[np.ndarray, int]:
-    """Colours for `shape[1]` members, such that no group has one twice, and how many there are."""
-    if np.bincount(groups).max(initial=0) == shape[1]:  # The search would take quadratic time.
-        return np.arange(shape[1], dtype=np.int32), shape[1]
-    if not len(members):
-        return np.zeros(shape[1], np.int32), 0
-    return asdex.color_cols(asdex.SparsityPattern.from_coo(groups, members, shape))
+def by_columns(pattern: Pattern) -> Colouring:
+    rows, columns = coordinates(pattern)
+    colours = _colour_rows(pattern.T.tocsr())
+    return Colouring(False, colours, colours[columns], rows)
+
+
+def by_rows(pattern: Pattern) -> Colouring:
+    rows, columns = coordinates(pattern)
+    colours = _colour_rows(pattern)
+    return Colouring(True, colours, colours[rows], columns)
+
+
+def by_symmetry(pattern: Pattern) -> Colouring:
+    """For a symmetric matrix, where it is enough that an entry or its mirror image can be read.
+
+    Two columns that share row `i` may have one colour, if column `i` has a lower one. So of an
+    entry and its mirror image, the one in the column of lower colour is always alone in its sum.
+    """
+    starts = pattern.indptr.tolist()
+    colours = [-1] * pattern.shape[0]
+    in_row = [0] * pattern.shape[0]  # The colours that each row has so far.
+    for column in np.argsort(-np.diff(pattern.indptr), kind="stable").tolist():
+        rows = pattern.indices[starts[column] : starts[column + 1]].tolist()
+        taken = in_row[column]
+        for row in rows:
+            taken |= in_row[row] if colours[row] < 0 else in_row[row] & ((2 << colours[row]) - 1)
+        free = ~taken & (taken + 1)
+        colours[column] = free.bit_length() - 1
+        for row in rows:
+            in_row[row] |= free
+    found = np.array(colours, np.int32)
+    i, j = coordinates(pattern)
+    return Colouring(
+        False, found, np.minimum(found[i], found[j]), np.where(found[j] <= found[i], i, j)
+    )
+
+
+def _colour_rows(pattern: Pattern) -> np.ndarray:
+    """Colours for the rows, such that no column has one twice."""
+    heights = np.bincount(pattern.indices, minlength=pattern.shape[1])
+    # The given order suits a grid. Elsewhere it is better to begin with the most crowded rows.
+    first = _greedy(pattern, np.arange(pattern.shape[0]))
+    if first.max(initial=0) < max(1, heights.max(initial=0)):
+        return first
+    second = _greedy(pattern, np.argsort(-(pattern @ heights), kind="stable"))
+    return min(first, second, key=np.max)
+
+
+def _greedy(pattern: Pattern, order: np.ndarray) -> np.ndarray:
+    starts = pattern.indptr.tolist()
+    indices = pattern.indices
+    colours = [0] * pattern.shape[0]
+    in_column = [0] * pattern.shape[1]  # The colours that each column has so far.
+    for row in order.tolist():
+        columns = indices[starts[row] : starts[row + 1]].tolist()
+        taken = 0
+        for column in columns:
+            taken |= in_column[column]
+        free = ~taken & (taken + 1)
+        colours[row] = free.bit_length() - 1
+        for column in columns:
+            in_column[column] |= free
+    return np.array(colours, np.int32)

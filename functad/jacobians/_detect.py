@@ -5,8 +5,8 @@ already had their say. It is run on facts (see `_facts.py`) in place of arrays. 
 from constants is computed, so that indices are known, and loops are followed step by step. Where a
 condition is traced, the result is what holds for either outcome.
 
-asdex's own detection cannot be given the whole program. It reads a function and ignores its custom
-rules, it knows an index only through a few operations, and it keeps a Python set for each entry.
+The method is that of asdex (by Adrian Hill), which cannot be used here. It ignores custom
+rules, keeps a Python set for each entry, and imports private parts of JAX that JAX has removed.
 """
 
 import functools
@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
@@ -45,7 +46,7 @@ from functad.jacobians._facts import (
     shape_of,
     stacked,
 )
-from functad.jacobians._rules import INDICES, MOVES, RULES, by_asdex, compute, dense, on_host
+from functad.jacobians._rules import INDICES, MOVES, RULES, compute, dense, on_host
 from functad.kernels import plain_stencil, plain_transfer, stencil_p, stencil_vjp_p, transfer_p
 from functad.tree import is_tracer
 
@@ -95,7 +96,7 @@ def find_pattern(
         for size, start in zip(sizes, starts, strict=False)
     ]
     detector = _Detector(total)
-    with core.take_current_trace():  # Constants are computed now, also under `jit`.
+    with jax.core.eval_context():  # Constants are computed now, also under `jit`.
         (result,) = detector.run(linear, [*inputs, *units])
     pattern = detector.as_pattern(result, math.prod(shape_of(linear.jaxpr.outvars[0])))
     pattern.sort_indices()
@@ -181,17 +182,14 @@ class _Detector:
     def _patterns(self, eqn: core.JaxprEqn, facts: list[Fact]) -> Sequence[Pattern]:
         name = eqn.primitive.name
         indices = facts[INDICES[name]] if name in INDICES else []
-        try:
-            results = (dense if patterns(indices) else RULES.get(name, by_asdex))(eqn, facts)
-        except TooDense:
-            raise
-        except (NotImplementedError, ValueError) as error:  # asdex raises either.
+        if name not in RULES:
             line = source_line(self._caller or eqn)
             raise NotImplementedError(
                 f"The sparsity pattern of the operation {name}, at {line}, cannot be found. Write "
                 "that step with other operations, give it a derivative in plain JAX with "
                 "fd.custom_jvp, or use fd.jacfwd or fd.jacrev."
-            ) from error
+            )
+        results = (dense if patterns(indices) else RULES[name])(eqn, facts)
         if not all(isinstance(index, Known) for index in indices):
             added = results[0].nnz - sum(x.nnz for x in patterns(facts))
             if added > self._most_added:

@@ -5,6 +5,7 @@ that share no column by one pullback (Curtis, Powell and Reid, 1974). Such a gro
 Each entry of the matrix is then read from the result for its colour.
 """
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable
@@ -28,11 +29,18 @@ from functad.core import (
     warn,
     without_dead_code,
 )
-from functad.jacobians._colours import Colouring, by_columns, by_rows, by_symmetry, fewest_possible
+from functad.jacobians._colours import (
+    Colouring,
+    by_columns,
+    by_rows,
+    by_symmetry,
+    coordinates,
+    fewest_possible,
+)
 from functad.jacobians._detect import find_pattern
 from functad.jacobians._facts import Pattern
 from functad.transforms import fits_one_chunk, forward_pass, in_chunks, linearize
-from functad.tree import ravel
+from functad.tree import ravel, static_field
 
 Function = Callable[[list[Array]], Array]
 
@@ -47,11 +55,38 @@ class Plan(NamedTuple):
     colouring: Colouring
 
 
-def jacobian_matrix(fun: Function, primals: list[Array]) -> BCOO:
+class _Indices:
+    """A pattern's indices. They leave the compiled program as a static value, so none is copied."""
+
+    __slots__ = ("_on_device", "_on_host", "shape")
+
+    def __init__(self, pattern: Pattern) -> None:
+        self.shape = pattern.shape
+        self._on_host = np.stack(coordinates(pattern), axis=1)
+        self._on_device: Array | None = None
+
+    def on_device(self) -> Array:
+        if self._on_device is None or self._on_device.is_deleted():  # A matrix was donated.
+            with jax.ensure_compile_time_eval():
+                self._on_device = jnp.array(self._on_host)
+        return self._on_device
+
+
+@dataclasses.dataclass(frozen=True)
+class Entries:
+    data: Array
+    indices: _Indices = static_field()
+
+    def matrix(self) -> BCOO:
+        parts = self.data, self.indices.on_device()
+        return BCOO(parts, shape=self.indices.shape, indices_sorted=True, unique_indices=True)
+
+
+def jacobian_entries(fun: Function, primals: list[Array]) -> Entries:
     return _assemble(fun, primals, make_plan(fun, primals))
 
 
-def hessian_matrix(fun: Function, primals: list[Array]) -> BCOO:
+def hessian_entries(fun: Function, primals: list[Array]) -> Entries:
     def gradient(primals: list[Array]) -> Array:
         return ravel(jax.grad(fun)(primals))[0]
 
@@ -84,11 +119,11 @@ def make_plan(fun: Function, primals: list[Array], symmetric: bool = False) -> P
         else:
             colouring = _cheaper_colouring(pattern, functools.partial(_has_reverse, fun, primals))
     rows, columns = pattern.shape
-    if spread_by and (colouring.count > _MANY_COLOURS or 4 * pattern.nnz > rows * columns):
+    if spread_by and (colouring.size > _MANY_COLOURS or 4 * pattern.nnz > rows * columns):
         warn(
             f"The index of {spread_by.primitive.name} at {source_line(spread_by)} is traced, so "
             f"the pattern must hold for every value of it. It has {pattern.nnz:,} of the {rows:,} "
-            f"x {columns:,} entries, and takes {colouring.count:,} sweeps. If the indices (or the "
+            f"x {columns:,} entries, and takes {colouring.size:,} sweeps. If the indices (or the "
             "lengths of a Ragged) are fixed, compute them beforehand, and close over them."
         )
     return Plan(pattern, colouring)
@@ -122,21 +157,21 @@ def _cheaper_colouring(pattern: Pattern, has_reverse: Callable[[], bool]) -> Col
     least_forward, least_reverse = fewest_possible(pattern)
     if least_reverse < least_forward and has_reverse():
         reverse = by_rows(pattern)
-        if reverse.count < least_forward:
+        if reverse.size < least_forward:
             return reverse
-        return min(by_columns(pattern), reverse, key=lambda colouring: colouring.count)
+        return min(by_columns(pattern), reverse, key=lambda colouring: colouring.size)
     forward = by_columns(pattern)
-    if forward.count <= least_reverse or _is_symmetric(pattern):
+    if forward.size <= least_reverse or _is_symmetric(pattern):
         return forward
     reverse = by_rows(pattern)
-    return reverse if reverse.count < forward.count and has_reverse() else forward
+    return reverse if reverse.size < forward.size and has_reverse() else forward
 
 
 def _is_symmetric(pattern: Pattern) -> bool:
     return pattern.shape[0] == pattern.shape[1] and (pattern != pattern.T).nnz == 0
 
 
-def _assemble(fun: Function, primals: list[Array], plan: Plan) -> BCOO:
+def _assemble(fun: Function, primals: list[Array], plan: Plan) -> Entries:
     pattern, colouring = plan
 
     def call(*primals: Array) -> tuple[list[Array], None]:
@@ -159,7 +194,7 @@ def _assemble(fun: Function, primals: list[Array], plan: Plan) -> BCOO:
     def for_colour(colour: Array) -> list[Array]:
         return [along([jnp.asarray(own) == colour for own in colours])]
 
-    count = colouring.count
+    count = colouring.size
     if not pattern.nnz:
         data = jnp.zeros(0, dtype)
     elif count * colouring.colours.size <= _MOST_CONSTANTS and fits_one_chunk(for_colour, count):
@@ -169,8 +204,7 @@ def _assemble(fun: Function, primals: list[Array], plan: Plan) -> BCOO:
         data = _entries(jax.vmap(along)(seeds), colouring)
     else:
         data = _entries(*in_chunks(for_colour, count, None), colouring)
-    indices = jnp.asarray(np.stack(pattern.tocoo().coords, axis=1).astype(np.int32))
-    return BCOO((data, indices), shape=pattern.shape, indices_sorted=True, unique_indices=True)
+    return Entries(data, _Indices(pattern))
 
 
 def _typed(seed: Array, like: Array) -> Array:
@@ -180,8 +214,6 @@ def _typed(seed: Array, like: Array) -> Array:
 
 def _entries(compressed: Array, colouring: Colouring) -> Array:
     """Each entry of the pattern, from the results of all the colours."""
-    # Otherwise XLA fuses the sweeps into the gather, which does not use the vector units.
-    compressed = jax.lax.optimization_barrier(compressed)
     index: tuple[np.ndarray, ...] = (colouring.sweeps, colouring.places)
     if compressed.size < 2**31:  # One index an entry is faster to read than two.
         index = (colouring.sweeps * np.int32(compressed.shape[1]) + colouring.places,)

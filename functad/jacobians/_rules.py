@@ -1,22 +1,19 @@
 """The pattern of an operation's results, from what is known of its operands.
 
 The rules work on whole arrays. One that only moves entries about is run on their numbers, so JAX
-itself says where each goes. An operation that has no rule here is given to asdex.
+itself says where each goes.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import asdex
 import jax
-import jax.core
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
 
-from functad.core import ELEMENTWISE, fill, rebind
+from functad.core import ELEMENTWISE, rebind
 from functad.jacobians._facts import (
     Fact,
     Known,
@@ -366,23 +363,6 @@ def _along_last_axes(eqn: core.JaxprEqn, facts: list[Fact]) -> list[Pattern]:
 
 def dense(eqn: core.JaxprEqn, facts: list[Fact]) -> list[Pattern]:
     return [on_everything(facts, shape_of(v)) for v in eqn.outvars]
-
-
-def by_asdex(eqn: core.JaxprEqn, facts: list[Fact]) -> list[Pattern]:
-    """Raises `NotImplementedError` for an operation that asdex does not know either."""
-    if not all(isinstance(v.aval, jax.core.ShapedArray) for v in eqn.invars) or eqn.effects:
-        raise NotImplementedError
-    examples = [jnp.zeros(shape_of(v), v.aval.dtype) for v in eqn.invars]  # type: ignore
-    moving = [isinstance(fact, Pattern) for fact in facts]
-
-    def run(chosen: list[Any], others: list[Any]) -> list[jax.Array]:
-        return rebind(eqn, fill(chosen, others))
-
-    chosen = [x if flag else None for x, flag in zip(examples, moving, strict=True)]
-    found = asdex.jacobian_sparsity(run, chosen, examples)
-    whole = link(found.rows, found.cols, found.shape) @ stacked(patterns(facts))
-    ends = np.cumsum([math.prod(shape_of(v)) for v in eqn.outvars])
-    return [whole[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
 
 SCATTERS = ("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")

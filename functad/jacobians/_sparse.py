@@ -34,7 +34,7 @@ def sparse_jacobian(
     the same shapes. What `f` closes over is part of the program, so close over index arrays. The
     function is compiled as by `fd.jit`, and finds its pattern once for each compile.
 
-    It needs the `jacobians` extra.
+    It needs SciPy, which the `jacobians` extra installs.
 
     Args:
         f: Returns a struct with real leaves, or `(struct, aux)` with `has_aux`.
@@ -76,15 +76,15 @@ def _derivative(
     *,
     second: bool,
 ) -> Callable[..., PyTree]:
-    if not all(map(importlib.util.find_spec, ("asdex", "scipy"))):
+    if importlib.util.find_spec("scipy") is None:
         raise ImportError(
-            'Sparse derivatives need the "jacobians" extra of functad. Run: pip install asdex scipy'
+            'Sparse derivatives need the "jacobians" extra of functad. Run: pip install scipy'
         )
-    # Not at the top: it imports asdex, Numba and SciPy, which are optional or slow to import.
-    from functad.jacobians._matrix import hessian_matrix, jacobian_matrix
+    # Not at the top: it imports SciPy, which is optional.
+    from functad.jacobians._matrix import hessian_entries, jacobian_entries
 
     @wraps(f)
-    def wrapped(*args: Any, **kwargs: Any) -> PyTree:
+    def program(*args: Any, **kwargs: Any) -> PyTree:
         part = Partition(f, args, argnums, kwargs, has_aux=has_aux, wrt=wrt, frozen=frozen)
         primals = [jnp.asarray(x) for x in part.primals]
         _check_inputs(part, primals)
@@ -97,11 +97,18 @@ def _derivative(
             return jnp.asarray(check_scalar(f, result)) if second else _vector(f, result), leaves
 
         traced = trace(flat, primals)
-        matrix = (hessian_matrix if second else jacobian_matrix)(_main_result(traced), primals)
+        entries = (hessian_entries if second else jacobian_entries)(_main_result(traced), primals)
         aux = part.finish(extras[0].unflatten(traced(*traced.closure, *primals)[1:]))
-        return (matrix, aux) if has_aux else matrix
+        return entries, aux
 
-    return jit(wrapped)
+    compiled = jit(program)
+
+    @wraps(f)
+    def wrapped(*args: Any, **kwargs: Any) -> PyTree:
+        entries, aux = compiled(*args, **kwargs)
+        return (entries.matrix(), aux) if has_aux else entries.matrix()
+
+    return wrapped
 
 
 def _main_result(traced: Traced) -> Callable[[list[jax.Array]], jax.Array]:

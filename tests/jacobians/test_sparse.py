@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
 from jax import lax
 
 import functad as fd
 from functad import seq
-from functad.jacobians import _matrix
+from functad.jacobians import _colours, _matrix
 from functad.transforms import _chunks
 
 N = 12
@@ -270,6 +271,8 @@ def test_the_pattern_is_found_once_and_the_entries_can_be_differentiated(colouri
     assert jax.jit(lambda x: jacobian(x) @ x)(x + 1).tolist() == [3, 24, 81]
     assert jax.grad(lambda x: jacobian(x).data.sum())(x).tolist() == [0, 6, 12]
     assert jax.vmap(lambda x: jacobian(x).data)(x[None]).tolist() == [[0, 3, 12]]
+    jacobian(x).indices.delete()  # As donating a matrix does.
+    assert jacobian(x).indices.tolist() == [[0, 0], [1, 1], [2, 2]]
     assert len(colourings) == 1
 
 
@@ -284,9 +287,9 @@ def test_the_mode_with_fewer_sweeps_is_taken(colourings):
     check(fd.sparse_jacobian(lambda x: grid(x).prod(1)), jax.jacfwd(lambda x: grid(x).prod(1)))
     check(fd.sparse_jacobian(sum_in_a_while_loop), jax.jacfwd(sum_in_a_while_loop))
     check(fd.sparse_hessian(arrow), jax.hessian(arrow))
-    assert [(c.reverse, c.count) for c in colourings] == [(0, 2), (1, 1), (0, N), (0, 2)]
-    fd.sparse_jacobian(plane("zero")).eval_shape(jnp.ones((40, 40)))
-    assert colourings[-1].count <= 7
+    assert [(c.reverse, c.size) for c in colourings] == [(0, 2), (1, 1), (0, N), (0, 2)]
+    fd.eval_shape(fd.sparse_jacobian(plane("zero")), jnp.ones((40, 40)))
+    assert colourings[-1].size <= 7
 
 
 def test_many_colours_run_in_chunks(monkeypatch):
@@ -296,7 +299,20 @@ def test_many_colours_run_in_chunks(monkeypatch):
     monkeypatch.setattr(_chunks, "_CPU_BYTES", 256)
     jacobian = fd.sparse_jacobian(f)
     check(jacobian, jax.jacfwd(f))
-    assert "while" in jacobian.lower(np.ones(N, "float32")).as_text()
+    assert "while" in jax.jit(jacobian).lower(np.ones(N, "float32")).as_text()
+
+
+@pytest.mark.parametrize("mode", ["by_columns", "by_rows", "by_symmetry"])
+def test_each_entry_of_a_random_matrix_can_be_read_from_its_sweep(mode):
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        shape = rng.integers(1, 25, 2)[[0, 0 if mode == "by_symmetry" else 1]]
+        matrix = rng.integers(1, 10**6, shape) * (rng.random(shape) < rng.random() ** 3)
+        matrix = matrix + matrix.T if mode == "by_symmetry" else matrix
+        colouring = getattr(_colours, mode)(scipy.sparse.csr_array(matrix != 0))
+        seeds = colouring.colours == np.arange(colouring.size)[:, None]
+        sweeps = seeds @ (matrix if colouring.reverse else matrix.T)
+        assert np.array_equal(sweeps[colouring.sweeps, colouring.places], matrix[matrix != 0])
 
 
 TRACED = {
@@ -365,5 +381,5 @@ def test_errors_name_the_cause(monkeypatch):
     with pytest.raises(ValueError, match=r"gather at .* over 2\*\*31 entries"):
         fd.sparse_jacobian(lambda x, i: x[i])(np.ones(50_000, "float32"), np.arange(50_000))
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(ImportError, match="pip install asdex scipy"):
+    with pytest.raises(ImportError, match="pip install scipy"):
         fd.sparse_jacobian(jnp.sin)

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import functad as fd
 from functad import seq
@@ -81,6 +80,8 @@ def test_a_packed_batch_gives_the_update_of_the_whole_batch():
 
 
 def test_nnx_state_passes_from_part_to_part_and_keys_are_split():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax may lag behind JAX.
+
     def loss(model, x, rngs, key):
         noise = jax.random.normal(key)
         return jnp.mean(model(x + rngs.normal(x.shape)) ** 3), noise
