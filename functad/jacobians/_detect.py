@@ -272,14 +272,25 @@ def _constants(eqn: core.JaxprEqn, facts: list[Known]) -> list[Fact]:
     if eqn.effects or uses(eqn, "pure_callback", "platform_index"):
         return [None] * len(eqn.outvars)
     inexact = any(fact.rounded for fact in facts)
-    rounded = inexact or any(e.primitive.name not in _EXACT for e in within(eqn))
-    values = compute(eqn, [fact.value for fact in facts])
+    operands = [fact.value for fact in facts]
+    values = compute(eqn, operands)
+    exact = all(e.primitive.name in _EXACT for e in within(eqn)) or (
+        name in ("add", "sub", "mul") and all(map(_is_whole, [*operands, *values]))
+    )
+    rounded = inexact or not exact
     return [
         None
         if inexact and (name in _STEPS or not _is_float(v))
         else Known(x, rounded and _is_float(v))
         for x, v in zip(values, eqn.outvars, strict=True)
     ]
+
+
+def _is_whole(x: np.ndarray) -> bool:
+    """Whether these are floats that hold integers, small enough that none has been rounded."""
+    if x.dtype.kind != "f":
+        return False
+    return bool(np.all((x == np.round(x)) & (abs(x) < 2.0 ** jnp.finfo(x.dtype).nmant)))
 
 
 def _joined_indices(eqn: core.JaxprEqn, facts: list[Fact]) -> PartlyKnown | None:

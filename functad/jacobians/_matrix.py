@@ -58,12 +58,14 @@ class Plan(NamedTuple):
 class _Indices:
     """A pattern's indices. They leave the compiled program as a static value, so none is copied."""
 
-    __slots__ = ("_on_device", "_on_host", "shape")
+    __slots__ = ("_on_device", "_on_host", "structure")
 
     def __init__(self, pattern: Pattern) -> None:
-        self.shape = pattern.shape
         self._on_host = np.stack(coordinates(pattern), axis=1)
         self._on_device: Array | None = None
+        parts = np.zeros(0, np.float32), np.zeros((0, 2), np.int32)
+        blank = BCOO(parts, shape=pattern.shape, indices_sorted=True, unique_indices=True)
+        self.structure = jax.tree.structure(blank)  # To skip the constructor's checks at each call.
 
     def on_device(self) -> Array:
         if self._on_device is None or self._on_device.is_deleted():  # A matrix was donated.
@@ -78,8 +80,7 @@ class Entries:
     indices: _Indices = static_field()
 
     def matrix(self) -> BCOO:
-        parts = self.data, self.indices.on_device()
-        return BCOO(parts, shape=self.indices.shape, indices_sorted=True, unique_indices=True)
+        return self.indices.structure.unflatten([self.data, self.indices.on_device()])
 
 
 def jacobian_entries(fun: Function, primals: list[Array]) -> Entries:

@@ -116,6 +116,7 @@ CASES = {
     "gather": (lambda x: x[IDS] * jnp.take(x, IDS + 5, fill_value=0), 10),
     "scatter": (lambda x: x.at[IDS[1:4]].set(x[:3] ** 2).at[IDS + 2].add(x[6:]), 17),
     "computed index": (lambda x: x[jnp.argsort(jnp.cumsum(IDS) % 5)] ** 2, 6),
+    "index from whole floats": (lambda x: x[(2 * jnp.arange(3.0) + 1).astype(int)] ** 2, 3),
     "constant matrix": (lambda x: jnp.tanh(BAND / 3 @ x) @ BAND, 34),
     "batched product": (lambda x: jnp.einsum("bi,bj->bji", grid(x)[:, :2], grid(x)[:, 2:]), 24),
     "convolution": (lambda x: jnp.convolve(x[3:], x[:3], "valid"), 42),
