@@ -65,5 +65,5 @@ def _windows(cell: Cell, x: Array, field: Field) -> Array:
 def _halo(x: Array, axis: int, repeated: np.ndarray, rule: Rule) -> Array:
     if is_constant(rule) or not len(repeated):
         shape = (*x.shape[:axis], len(repeated), *x.shape[axis + 1 :])
-        return jnp.full(shape, rule if is_constant(rule) else 0, x.dtype)
+        return jnp.full(shape, 0 if isinstance(rule, str) else rule, x.dtype)
     return lax.concatenate([lax.slice_in_dim(x, i, i + 1, axis=axis) for i in repeated], axis)

@@ -180,7 +180,7 @@ def add_back(parts: Sequence[tuple[Tap, Array]], field: Array, cells: Shape) -> 
     for tap, cotangent in parts:
         cotangent = cotangent.reshape(len(tap.starts), tap.width, *cells)
         if len(tap.starts) > _UNROLL:
-            total, _ = lax.scan(add_run, total, (_starts(tap, cells), cotangent))
+            total, _ = lax.scan(add_run, total, (jnp.asarray(_starts(tap, cells)), cotangent))
             continue
         for start, run in zip(tap.starts, cotangent, strict=True):
             key = start, tap.width

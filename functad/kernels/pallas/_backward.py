@@ -98,7 +98,7 @@ def _backward(
     for i in dict.fromkeys(i for i, _ in terms):
         pairs = zip(terms, totals, strict=True)
         parts = [_in_position(x, term, inputs[i].size) for (j, term), x in pairs if j == i]
-        grads[i] = sum(parts[1:], parts[0]).reshape(inputs[i].shape).astype(inputs[i].dtype)
+        grads[i] = functools.reduce(jnp.add, parts).reshape(inputs[i].shape).astype(inputs[i].dtype)
     return grads
 
 

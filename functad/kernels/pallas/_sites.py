@@ -113,7 +113,8 @@ class Sites:
         self.live = thread < threads if threads % (block_size * self.kernel.steps) else self.true
         # The `max` tells the compiler the sign, which makes the divisions cheaper.
         self.number = thread.apply("min", threads - 1).apply("max", 0)
-        self.wraps = (False,) * len(grid)  # The axes on which a cell past the end is at the start.
+        # The axes on which the cell after the last is the first.
+        self.wraps: tuple[bool, ...] = (False,) * len(grid)
 
     def position(self, axis: int, d: int) -> Position:
         """The coordinate of the offset `d`, which may be outside the grid."""
