@@ -18,18 +18,16 @@ from typing import Any
 from llvmlite import ir
 
 from functad.codegen.native import _abi
+from functad.codegen.native._code import I8, I32, I64, LINE, PTR, Value
 from functad.codegen.native._target import detect
 
 Field = Any  # A field of a ctypes struct, whose class has no public name before Python 3.14.
 
-PTR = ir.PointerType()
 VOID = ir.VoidType()
-I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 NULL = ir.Constant(PTR, None)
 TASK = ir.FunctionType(VOID, [PTR, I64, I64, PTR])
 
 DISPATCH = "functad_dispatch"
-LINE = 64  # Bytes in a cache line.
 
 # A waiting thread looks at the counter for about 0.2 ms, the length of a task, before it yields:
 # on a busy machine, to yield is to lose the core for milliseconds. On x86 it pauses between looks.
@@ -67,46 +65,46 @@ class _Function(ir.IRBuilder):
         super().__init__(function.append_basic_block())
         self.args = function.args
 
-    def at(self, pointer: ir.Value, offset: ir.Value | int) -> ir.Value:
+    def at(self, pointer: Value, offset: Value | int) -> Value:
         offset = _i64(offset) if isinstance(offset, int) else offset
         return self.gep(pointer, [offset], source_etype=I8)
 
-    def field(self, pointer: ir.Value, *path: Field) -> ir.Value:
+    def field(self, pointer: Value, *path: Field) -> Value:
         return self.at(pointer, sum(field.offset for field in path))
 
-    def get(self, kind: ir.Type, pointer: ir.Value, *path: Field) -> ir.Value:
+    def get(self, kind: ir.Type, pointer: Value, *path: Field) -> Value:
         return self.load(self.field(pointer, *path), typ=kind)
 
-    def fill(self, pointer: ir.Value, struct: type, **values: ir.Value) -> None:
+    def fill(self, pointer: Value, struct: type, **values: Value) -> None:
         for name, value in values.items():
             self.store(value, self.field(pointer, getattr(struct, name)))
 
-    def item(self, kind: ir.Type, array: ir.Value, index: ir.Value) -> ir.Value:
+    def item(self, kind: ir.Type, array: Value, index: Value) -> Value:
         return self.load(self.gep(array, [index], source_etype=kind), typ=kind)
 
-    def local(self, size: int) -> ir.Value:
+    def local(self, size: int) -> Value:
         with self.goto_entry_block():
             memory = self.alloca(I64, -(-size // 8))
         memory.type = PTR
         return memory
 
-    def variable(self, value: ir.Value) -> ir.Value:
+    def variable(self, value: Value) -> Value:
         slot = self.local(8)
         self.store(value, slot)
         return slot
 
-    def c(self, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+    def c(self, name: str, result: ir.Type, *args: Value) -> Value:
         """Call a function of this module or of the C library."""
         if name not in self.module.globals:
             ir.Function(self.module, ir.FunctionType(result, [a.type for a in args]), name)
         return self.call(self.module.globals[name], args)
 
-    def indirect(self, address: ir.Value, kind: ir.FunctionType, *args: ir.Value) -> ir.Value:
+    def indirect(self, address: Value, kind: ir.FunctionType, *args: Value) -> Value:
         callee = self.gep(address, [_i64(0)], source_etype=I8)
         callee.type = kind.as_pointer()  # llvmlite reads the signature from the pointer's type.
         return self.call(callee, args)
 
-    def xla(self, frame: ir.Value, function: Field, struct: type, **values: ir.Value) -> ir.Value:
+    def xla(self, frame: Value, function: Field, struct: type, **values: Value) -> Value:
         """Call a function of XLA's table, which takes one struct and may return an error."""
         request = self.local(ctypes.sizeof(struct))
         size = _i64(ctypes.sizeof(struct))
@@ -115,10 +113,10 @@ class _Function(ir.IRBuilder):
         result = VOID if struct is _abi.DestroyError else PTR
         return self.indirect(address, ir.FunctionType(result, [PTR]), request)
 
-    def less(self, a: ir.Value, b: ir.Value) -> ir.Value:
+    def less(self, a: Value, b: Value) -> Value:
         return self.icmp_signed("<", a, b)
 
-    def count(self, job: ir.Value, counter: Field, step: int) -> ir.Value:
+    def count(self, job: Value, counter: Field, step: int) -> Value:
         """Add to a shared counter, and return what it was."""
         return self.atomic_rmw("add", self.field(job, counter), _i64(step), "acq_rel")
 
@@ -133,13 +131,13 @@ class _Function(ir.IRBuilder):
         self.branch(top)
         self.position_at_end(after)
 
-    def leave_unless(self, condition: ir.Value, after: ir.Block) -> None:
+    def leave_unless(self, condition: Value, after: ir.Block) -> None:
         rest = self.append_basic_block()
         self.cbranch(condition, rest, after)
         self.position_at_end(rest)
 
     @contextlib.contextmanager
-    def range(self, stop: ir.Value) -> Iterator[ir.Value]:
+    def range(self, stop: Value) -> Iterator[Value]:
         slot = self.variable(_i64(0))
         with self.forever() as after:
             index = self.load(slot, typ=I64)
@@ -147,7 +145,7 @@ class _Function(ir.IRBuilder):
             yield index
             self.store(self.add(index, _i64(1)), slot)
 
-    def first_result(self, frame: ir.Value) -> ir.Value:
+    def first_result(self, frame: Value) -> Value:
         return self.load(self.get(PTR, frame, _abi.CallFrame.rets, _abi.Buffers.items), typ=PTR)
 
 
@@ -306,7 +304,7 @@ def _dispatch(code: ir.Module) -> None:
     stride = f.and_(f.add(used, _i64(LINE - 1)), _i64(-LINE))
     block = f.c("malloc", PTR, f.add(f.mul(stride, workers), _i64(LINE)))
     job = f.c("calloc", PTR, _i64(1), _i64(ctypes.sizeof(Job)))
-    with f.if_then(f.or_(*(f.icmp_unsigned("==", p, NULL) for p in (block, job)))):
+    with f.if_then(f.or_(f.icmp_unsigned("==", block, NULL), f.icmp_unsigned("==", job, NULL))):
         f.c("free", VOID, block)
         f.c("free", VOID, job)
         f.ret(_out_of_memory(f, frame))
@@ -323,7 +321,7 @@ def _dispatch(code: ir.Module) -> None:
     f.ret(NULL)
 
 
-def _answer_metadata(f: _Function, frame: ir.Value) -> None:
+def _answer_metadata(f: _Function, frame: Value) -> None:
     """XLA calls a handler once, when it is registered, to ask which FFI it was written for."""
     extension = f.get(PTR, frame, _abi.CallFrame.extension)
     with f.if_then(f.icmp_unsigned("!=", extension, NULL)):
@@ -337,7 +335,7 @@ def _answer_metadata(f: _Function, frame: ir.Value) -> None:
             f.ret(NULL)
 
 
-def _count_workers(f: _Function, frame: ir.Value, most: ir.Value) -> ir.Value:
+def _count_workers(f: _Function, frame: Value, most: Value) -> Value:
     """As many as the pool has threads, from 1 to `most`. The caller is one of them."""
     threads = f.variable(_i64(1))
     with f.if_then(f.less(_i64(1), most)):
@@ -352,10 +350,10 @@ def _count_workers(f: _Function, frame: ir.Value, most: ir.Value) -> ir.Value:
     return f.select(f.less(count, _i64(1)), _i64(1), count)
 
 
-def _out_of_memory(f: _Function, frame: ir.Value) -> ir.Value:
+def _out_of_memory(f: _Function, frame: Value) -> Value:
     text = bytearray(b"Out of memory for a native kernel's scratch space.\0")
     message = ir.GlobalVariable(f.module, ir.ArrayType(I8, len(text)), "out_of_memory")
-    message.initializer = ir.Constant(message.value_type, text)
+    message.initializer = ir.Constant(message.value_type, text)  # type: ignore
     message.global_constant = True
     code = I32(_abi.RESOURCE_EXHAUSTED)
     return f.xla(frame, _abi.Api.create_error, _abi.CreateError, message=message, code=code)

@@ -201,7 +201,7 @@ def update_rows(
     reads[1 : 1 + written] = writes[:written]
     _UpdateTask(code, formula, width, reads, writes, others, written).write(*pointers[:first])
     return compile_kernel(code.finish(), code.target)(
-        operands,  # type: ignore
+        operands,
         results,
         tasks=[-(-slots // _rows_a_task(width))],
         scratch=code.scratch_bytes,

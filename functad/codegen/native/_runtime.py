@@ -44,7 +44,7 @@ class Kernel:
 
     def __call__(
         self,
-        operands: Sequence[Array],
+        operands: Sequence[Array | np.ndarray],
         results: Sequence[ShapeDtypeStruct],
         *,
         tasks: Sequence[int],
@@ -60,13 +60,13 @@ class Kernel:
         """
         if not results:
             return []
-        operands = [jnp.asarray(x) for x in operands]
-        sizes = [math.prod(x.shape) * x.dtype.itemsize for x in (*operands, *results)]
+        arrays = [jnp.asarray(x) for x in operands]
+        sizes = [math.prod(x.shape) * x.dtype.itemsize for x in (*arrays, *results)]
         scratch = min(scratch + -scratch % _handler.LINE, _MOST_SCRATCH)
         widest = max(tasks, default=0) if parallel else 0
         header = [scratch, widest, len(results[0].shape), len(tasks)]
         plan = np.array([*header, *itertools.accumulate(tasks, initial=0), *sizes], np.int64)
-        return _call(self.name, plan, aliases or {}, operands, results)
+        return _call(self.name, plan, aliases or {}, arrays, results)
 
 
 def _call(
