@@ -10,6 +10,7 @@ from functad.codegen._control import Loop
 from functad.codegen._elementwise import LIBRARY
 from functad.codegen._graph import (
     BOOL,
+    COMMUTATIVE,
     COMPARISONS,
     INT,
     STRUCTURES,
@@ -27,7 +28,7 @@ from functad.codegen._graph import (
 )
 from functad.codegen._hoist import hoist
 from functad.codegen._products import Matrix
-from functad.codegen._program import CellProgram
+from functad.codegen._program import CellProgram, instructions_of
 from functad.codegen._scalarize import check_type, inputs, scalarize
 from functad.codegen._values import (
     Each,
@@ -44,6 +45,7 @@ from functad.codegen._values import (
 
 __all__ = [
     "BOOL",
+    "COMMUTATIVE",
     "COMPARISONS",
     "INT",
     "LIBRARY",
@@ -67,6 +69,7 @@ __all__ = [
     "entries",
     "hoist",
     "inputs",
+    "instructions_of",
     "is_float",
     "length",
     "needed",

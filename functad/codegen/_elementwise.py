@@ -57,7 +57,10 @@ def minimum(x: Node, y: Node) -> Node:
 
 def _divide(x: Node, y: Node) -> Node:
     if is_float(x.dtype):
-        return x / y
+        # XLA, too, multiplies by the reciprocal of a divisor that is broadcast.
+        return (
+            x * (y.like(1) / y) if y.uniform and not x.uniform and x.dtype.itemsize > 2 else x / y
+        )
     return y.eq(0).select(~x.like(0), x / y.eq(0).select(y.like(1), y))
 
 

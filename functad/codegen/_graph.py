@@ -26,7 +26,7 @@ MAX_NODES = 40_000  # Tracing and compiling take about a millisecond a node.
 STRUCTURES = ("item", "loop", "matmul", "sum in loop")
 
 _NO_LOOPS: frozenset[object] = frozenset()
-_COMMUTATIVE = {"add", "mul", "and", "or", "xor", "eq", "max", "min"}
+COMMUTATIVE = {"add", "mul", "and", "or", "xor", "eq", "max", "min"}
 _FOLD: dict[str, Callable[..., Any]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", *COMPARISONS)},
     "and": operator.and_,
@@ -186,7 +186,7 @@ class Graph:
         if op in _FOLD and all(a.op == "const" for a in args):
             with np.errstate(all="ignore"):
                 return self.const(_FOLD[op](*(a.key for a in args)), dtype)
-        if op in _COMMUTATIVE:
+        if op in COMMUTATIVE:
             args = tuple(sorted(args, key=lambda a: (a.op == "const", a.id)))
         if op in ("abs", "mul") and is_float(dtype) and (turned := self._turned(args)):
             return self.apply(op, *turned)

@@ -9,36 +9,47 @@ from functad.codegen._elementwise import LIBRARY
 from functad.codegen._graph import Node, length, needed
 from functad.codegen._values import Outer, Term, innermost, operands_of
 
+_INSTRUCTIONS = {**dict.fromkeys(LIBRARY, 20), "floor": 1, "ceil": 1, "sqrt": 5, "div": 4}
+
+
+def instructions_of(node: Node) -> int:
+    """About what a node costs, in simple instructions."""
+    return _INSTRUCTIONS.get(node.op, 1)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CellProgram:
-    """`str(program)` lists the operations, one a line."""
+    """`str(program)` lists the operations, one a line.
+
+    The kernel's driver supplies the nodes in `given`, as it does the inputs.
+    """
 
     outputs: Sequence[Node]
     sums: Sequence[Term] = ()
+    given: frozenset[Node] = frozenset()
 
     def roots(self) -> list[Node]:
         return [*self.outputs, *(node for term in self.sums for node in operands_of(term))]
 
     def nodes(self) -> list[Node]:
         """Every node that is needed, those in the bodies of loops included, operands first."""
-        found = set(needed(self.roots()))
+        found = set(needed(self.roots(), self.given))
         loops = [node for node in found if node.op == "loop"]
         while loops:
-            fresh = set(needed(loops.pop().key.roots())) - found
+            fresh = set(needed(loops.pop().key.roots(), self.given)) - found
             found |= fresh
             loops += [node for node in fresh if node.op == "loop"]
         return sorted(found, key=lambda node: node.id)
 
     def instructions(self) -> int:
         """About how many instructions its code has."""
-        return sum(20 if node.op in LIBRARY else 1 for node in self.nodes())
+        return sum(1 if node in self.given else instructions_of(node) for node in self.nodes())
 
     def work(self) -> int:
         """About how many instructions it runs."""
 
         def cost(node: Node) -> int:
-            once = 20 if node.op in LIBRARY else 1
+            once = 1 if node in self.given else instructions_of(node)
             if node.op == "matmul":
                 once = length(node) * length(node.args[2])
             for loop in node.loops:

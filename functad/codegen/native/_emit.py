@@ -46,17 +46,19 @@ class Emitter:
         self.lanes = lanes
         self.tables = tables
         self._read: Read | None = None
+        self._given: frozenset[Node] = frozenset()
         self._values: dict[Node, Value] = {}
         self._splats: dict[Node, Value] = {}
 
     def prepare(self, program: CellProgram) -> None:
         """Compute here what all cells share."""
+        self._given = program.given
         nodes = program.nodes()
         for node in nodes:
             if node.uniform and not node.loops:
                 self.value(node)
         for node in nodes:
-            if not node.uniform and node.op not in (*_MEMORIES, "item"):
+            if not node.uniform and node.op not in (*_MEMORIES, "item") and node not in self._given:
                 for arg in node.args:
                     if arg.uniform and not arg.loops:
                         self.vector(arg)
@@ -65,6 +67,7 @@ class Emitter:
         """An emitter for an inner block of code. `read` gives the vector of an input node."""
         inner = Emitter(self.code, self.lanes, self.tables)
         inner._read = read
+        inner._given = self._given
         inner._values = dict(self._values)
         inner._splats = dict(self._splats)
         return inner
@@ -86,7 +89,9 @@ class Emitter:
             node, done = pending.pop()
             if node in self._values:
                 continue
-            if node.op == "pack" and any(a.op != "const" for a in node.args):
+            if node in self._given and self._read:
+                self._values[node] = self._read(node)
+            elif node.op == "pack" and any(a.op != "const" for a in node.args):
                 self._fill(node, done, pending)
             elif missing := [a for a in node.args if a not in self._values]:
                 # The deepest operand goes first, so that the others need not wait in registers.

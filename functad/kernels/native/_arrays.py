@@ -112,8 +112,8 @@ class Ring:
         self.memory = code.reserve(self.plane_bytes * (depth + 1), np.uint8)
 
     def plane(self, z: Int, valid: object = None) -> Pointer:
-        """The slot of plane `z`, which is at least `-depth`. If not `valid`, a spare slot."""
-        slot = (z + self.depth) % self.depth
+        """The slot of plane `z`, which may be negative. If not `valid`, a spare slot."""
+        slot = (z + self.depth * 2**23) % self.depth
         return (
             self.memory
             + (slot if valid is None else slot.where(valid, self.depth)) * self.plane_bytes

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.extend import core
 
-from functad.codegen import hoist
+from functad.codegen import CellProgram, hoist
 from functad.codegen.native import Kernel, SumLayout, Target, compile_kernel, held_as, host
 from functad.core import Flags, Program, evaluate, pull_back
 from functad.kernels._cell import Cell
@@ -46,7 +46,8 @@ def _prepare(key: Program) -> Prepared:
     job = _job.forward(cell) if given is None else _job.backward(cell, given, wanted)
     taps = sum(len(taps) for result in job.collected for taps in result.taps.values())
     moved = sum(s.channels for s in job.sources) + len(job.program.outputs)
-    return Prepared(cell, before, job, job.program.work() + 2 * taps + 8 * moved)
+    common = CellProgram([value.node for value in job.common])
+    return Prepared(cell, before, job, job.program.work() + common.work() + 2 * taps + 8 * moved)
 
 
 def _reached(jaxpr: core.ClosedJaxpr, wanted: Flags) -> list[bool]:
@@ -86,7 +87,7 @@ def _compile(job: Job, shape: Shape) -> _Compiled:
 def shape_of(prepared: Prepared, target: Target, row: int) -> Shape:
     """The kernel's shape, for a grid with so many cells in a row."""
     cell, job = prepared.cell, prepared.job
-    nodes = job.program.nodes()
+    nodes = CellProgram(job.program.outputs, job.program.sums).nodes()
     widest = max((held_as(node.dtype).itemsize for node in nodes if not node.uniform), default=4)
     lanes = target.vector_bytes // max(widest, 4)
     # Two registers for each value halve the loads of a matrix's entries.

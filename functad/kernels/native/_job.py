@@ -15,6 +15,7 @@ from functad.codegen import STRUCTURES, CellProgram, Node, Term, dense, summands
 from functad.kernels import _scalarize
 from functad.kernels._cell import Cell
 from functad.kernels.native._cuts import Offset, Tap, taps
+from functad.kernels.native._neighbours import Common, common_values
 
 T = TypeVar("T")
 
@@ -58,7 +59,8 @@ class Collected(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Job:
-    """`reach` is how far the program reads along z, y and x, and `spread` how far its taps go."""
+    """Along z, y and x, `reach` is how far fields are read, `lag` how far common values are, and
+    `spread` how far taps go."""
 
     program: CellProgram
     tables: dict[int, np.dtype]  # The shared inputs that it reads.
@@ -66,7 +68,9 @@ class Job:
     stored: list[Stored]
     collected: list[Collected]
     sums: dict[int, list[Term]]  # For each shared input that has a gradient.
+    common: list[Common]
     cuts: list[Node]
+    lag: tuple[int, int, int]
     reach: tuple[int, int, int]
     spread: tuple[int, int, int]
 
@@ -122,14 +126,18 @@ def _job(
             tables[node.key[0]] = node.dtype
         elif node.op in ("field", "cotangent"):
             reads.setdefault((node.op, node.key[0]), []).append(node)
+    common = common_values(program, offset_of)
+    uses = {node: offset for value in common for node, offset in value.uses.items()}
     return Job(
-        program,
+        dataclasses.replace(program, given=frozenset(uses)),
         tables,
         [_source(cell, *name, nodes) for name, nodes in reads.items()],
         stored,
         collected,
         sums,
+        common,
         cuts,
+        lag=_farthest(uses.values()),
         reach=_farthest(offset_of(node) for nodes in reads.values() for node in nodes),
         spread=_farthest(tap.offset for tap in every_tap),
     )

@@ -1,12 +1,13 @@
 """Write the kernel of a job.
 
-A task runs some blocks, each one plane after another. For each plane it does up to three things:
+A task runs some blocks, each one plane after another. For each plane it does up to four things:
 
 1. *Stage* the fields whose neighbours are read: copy the plane and its halo into a ring, with the
    boundary applied and the channels apart. The cell's code then has no edges to care about.
-2. *Compute* the cell's program for the plane whose neighbours are now all staged, a vector of cells
-   at a time. Other arrays are read and written in place. Going back, the cuts go to a second ring.
-3. *Collect* each field's gradient from the cuts, for the block and its halo, and add it to the
+2. Compute the values that neighbours have in common, if there are any, into a second ring.
+3. *Compute* the cell's program for the plane whose neighbours are now all staged, a vector of cells
+   at a time. Other arrays are read and written in place. Going back, the cuts go to a third ring.
+4. *Collect* each field's gradient from the cuts, for the block and its halo, and add it to the
    result. A position outside the grid adds to the cell that it showed.
 
 A row's last vector overlaps the one before it, so no access leaves the block.
@@ -17,13 +18,14 @@ sources. The results are the stored ones, the collected ones, and the rows of su
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from functad.codegen import Node, too_large, total
+from functad.codegen import CellProgram, Node, too_large, total
 from functad.codegen.native import (
     Code,
     Emitter,
@@ -40,6 +42,7 @@ from functad.codegen.native import (
 )
 from functad.kernels._boundary import Sides
 from functad.kernels.native._arrays import HIGH, LOW, Block, GridArray, Ring, boundary_table
+from functad.kernels.native._cuts import Offset
 from functad.kernels.native._job import Collected, Job, Source, offset_of
 from functad.kernels.native._plan import MAX_TASKS, Plan
 
@@ -53,6 +56,7 @@ def largest_block(job: Job, ndim: int, lanes: int) -> tuple[int, int, int]:
     staged = sum(len(s.staged) * held_as(s.dtype).itemsize for s in job.staged)
     cuts = sum(held_as(cut.dtype).itemsize for cut in job.cuts)
     cell_bytes = staged * (2 * job.reach[0] + 1) + cuts * (2 * job.spread[0] + 1)
+    cell_bytes += sum(held_as(c.node.dtype).itemsize for c in job.common) * (job.lag[0] + 1)
     cells = _RINGS_BYTES // max(cell_bytes, 1)
     shortest = round_up(4 * job.spread[2] + 8 * lanes, 16)
     if ndim < 3:
@@ -113,6 +117,8 @@ class Writer:
             with later_phase:
                 self.emitter = Emitter(code, self.lanes, tables)
                 self.emitter.prepare(job.program)
+                self.common_emitter = Emitter(code, self.lanes, tables)
+                self.common_emitter.prepare(CellProgram([value.node for value in job.common]))
                 self.sums = rows and Sums(code, sums, rows + code.index * sums.size, self.lanes)
                 mine = ranges + (code.phase * MAX_TASKS + code.index) * 2
                 with code.loop(mine[0], mine[1]) as b:
@@ -149,7 +155,13 @@ class Writer:
         code, job = self.code, self.job
         largest = largest_block(job, self.shape.ndim, self.lanes)
         staged = {(s.number, c): s.dtype for s in job.staged for c in s.staged}
-        self.fields = Ring(code, staged, 2 * job.reach[0] + 1, largest, job.reach[1:])
+        # Common values cover the cells before the block too. Near its corners some are made of
+        # entries that were never staged, but no cell reads those.
+        before = job.lag[1], round_up(job.lag[2], self.lanes)
+        margin = job.reach[1] + before[0], job.reach[2] + before[1]
+        self.fields = Ring(code, staged, 2 * job.reach[0] + 1, largest, margin)
+        common = {value.node: value.node.dtype for value in job.common}
+        self.common = Ring(code, common, job.lag[0] + 1, largest, before)
         # Collecting covers the block's halo, in whole vectors, and reads that far again.
         self.overhang = round_up(job.spread[2], self.width)
         margin = 2 * job.spread[1], self.overhang + job.spread[2]
@@ -163,12 +175,23 @@ class Writer:
         self.code.clear(start + first, last - first)
 
     @contextlib.contextmanager
-    def _vectors(self, block: Block, lanes: int) -> Iterator[tuple[Int, Int]]:
+    def _vectors(self, block: Block, start: int = 0) -> Iterator[tuple[Int, Int]]:
         """Each vector of a row: where it starts, and how many of its lanes the one before had."""
-        last = block.size[2] - lanes
-        with self.code.loop(0, block.size[2], lanes) as step:
+        last = block.size[2] - self.lanes
+        with self.code.loop(start, block.size[2], self.lanes) as step:
             x = step.min(last)
             yield x, step - x
+
+    def _copies(self, block: Block) -> Iterator[tuple[Int, Any]]:
+        """As `_vectors`, for a short body. It is written twice, so that the loop needs no mask."""
+        code, size = self.code, block.size[2]
+        with code.loop(0, size - (self.width - 1), self.width) as x:
+            yield x, None
+        with code.if_then(size % self.width >= 1):
+            yield (
+                size - self.width,
+                code.lanes_from(code.int(self.width) - size % self.width, self.width),
+            )
 
     def _sides(self, array: GridArray, block: Block) -> Pointer:
         """The array's positions for the `reach` cells at either end of the block's rows."""
@@ -195,16 +218,19 @@ class Writer:
             with code.if_then(z < block.size[0]):
                 for (source, sides), constants in zip(staged, self.shape.constants, strict=True):
                     self._stage(block, z + reach, source, sides, constants)
+                if job.common:
+                    with code.if_then(z >= -job.lag[0]):
+                        self._compute_common(block, z)
                 with code.if_then(z >= 0):
                     self._compute(block, z)
             with code.if_then(z >= 0):
                 for result, array, sides in collected:
                     self._collect(block, z - spread, result, array, sides)
 
-    def _rows(self, block: Block, beyond: int) -> Any:
+    def _rows(self, block: Block, before: int, after: int) -> Any:
         if self.shape.ndim < 3:
             return self.code.loop(0, 1)
-        return self.code.loop(-beyond, block.size[1] + beyond)
+        return self.code.loop(-before, block.size[1] + after)
 
     def _stage(self, block: Block, z: Int, source: Source, sides: Pointer, constants: Any) -> None:
         code, ring, array = self.code, self.fields, self.sources[source]
@@ -222,44 +248,73 @@ class Writer:
             store(ring.at(plane, (source.number, channel), y * ring.pitch + x), value)
 
         from_z = array.position(0, block.start[0] + z)
-        with self._rows(block, reach[1]) as y:
+        with self._rows(block, reach[1], reach[1]) as y:
             from_y = array.position(1, block.start[1] + y)
             filler = outside(1, from_y, outside(0, from_z, constant(0, source.dtype)))
             is_real = code.and_(from_z >= 0, from_y >= 0)
             row = array.row(from_z.max(0), from_y.max(0))
+            first = row + (block.start[2] + array.halo[2]) * array.channels
+            with code.if_else(is_real) as (real, unreal):
+                with real:
+                    for x, _ in self._copies(block):
+                        cells = array.cells(first, x, self.width)
+                        for c in source.staged:
+                            put(x, c, cells.load(c))
+                with unreal, self._vectors(block) as (x, _):
+                    for c in source.staged:
+                        put(x, c, code.splat(filler, self.lanes))
             with self._beside(block, reach[2]) as (i, x):
                 from_x = sides[i]
                 cell = row + from_x.max(0) * array.channels
                 for c in source.staged:
                     put(x, c, outside(2, from_x, code.select(is_real, load(cell + c), filler)))
-            first = row + (block.start[2] + array.halo[2]) * array.channels
-            with code.if_else(is_real) as (real, unreal):
-                with real, self._vectors(block, self.width) as (x, _):
-                    cells = array.cells(first, x, self.width)
-                    for c in source.staged:
-                        put(x, c, cells.load(c))
-                with unreal, self._vectors(block, self.width) as (x, _):
-                    for c in source.staged:
-                        put(x, c, code.splat(filler, self.width))
+
+    def _planes(self, z: Int) -> dict[int, Pointer]:
+        reach = self.job.reach[0]
+        return {dz: self.fields.plane(z + dz) for dz in range(-reach, reach + 1)}
+
+    def _staged(self, planes: dict[int, Pointer], cell: Int, shift: Offset, node: Node) -> Any:
+        dz, dy, dx = (a + b for a, b in zip(offset_of(node), shift, strict=True))
+        name = node.key[0], node.key[2]
+        return load(self.fields.at(planes[dz], name, cell, dy, dx), self.lanes)
+
+    def _compute_common(self, block: Block, z: Int) -> None:
+        ring, planes = self.common, self._planes(z)
+        plane = ring.plane(z)
+        rows = self._rows(block, ring.margin[0], 0)
+        with rows as y, self._vectors(block, -ring.margin[1]) as (x, _):
+            here = y * self.fields.pitch + x
+            emitters = {
+                shift: self.common_emitter.cells(
+                    functools.partial(self._staged, planes, here, shift)
+                )
+                for _, shift, _ in self.job.common
+            }
+            for node, shift, _ in self.job.common:
+                store(ring.at(plane, node, y * ring.pitch + x), emitters[shift].vector(node))
 
     def _compute(self, block: Block, z: Int) -> None:
         code, job, lanes = self.code, self.job, self.lanes
-        planes = {dz: self.fields.plane(z + dz) for dz in range(-job.reach[0], job.reach[0] + 1)}
+        planes = self._planes(z)
+        earlier = {dz: self.common.plane(z + dz) for dz in range(-job.lag[0], 1)}
+        common = {use: (c.node, offset) for c in job.common for use, offset in c.uses.items()}
         cuts = self.cuts.plane(z)
         by_name = {(s.op, s.number): s for s in job.sources}
-        with self._rows(block, 0) as y:
+        with self._rows(block, 0, 0) as y:
             rows = {s: array.block_row(block, z, y) for s, array in self.sources.items()}
             outs = [array.block_row(block, z, y) for _, array in self.stored]
-            with self._vectors(block, lanes) as (x, repeated):
+            with self._vectors(block) as (x, repeated):
                 here = y * self.fields.pitch + x
                 direct = {s: self.sources[s].cells(rows[s], x, lanes) for s in job.sources}
 
                 def read(node: Node) -> Any:
+                    if node in common:
+                        name, (dz, dy, dx) = common[node]
+                        cell = y * self.common.pitch + x
+                        return load(self.common.at(earlier[dz], name, cell, dy, dx), lanes)
                     source, channel = by_name[node.op, node.key[0]], node.key[2]
                     if source.staged:
-                        dz, dy, dx = offset_of(node)
-                        name = source.number, channel
-                        return load(self.fields.at(planes[dz], name, here, dy, dx), lanes)
+                        return self._staged(planes, here, (0, 0, 0), node)
                     if source.along is None:
                         return direct[source].load(channel)
                     axis, line = source.along, self.sources[source]
@@ -287,7 +342,7 @@ class Writer:
             return self.row.at(self.row.memory, (result.number, channel), x)
 
         to_z = array.position(0, block.start[0] + z)
-        with code.if_then(to_z >= 0), self._rows(block, spread[1]) as y:
+        with code.if_then(to_z >= 0), self._rows(block, spread[1], spread[1]) as y:
             to_y = array.position(1, block.start[1] + y)
             with code.if_then(to_y >= 0):
                 with code.loop(-self.overhang, block.size[2] + spread[2], width) as x:
@@ -296,14 +351,13 @@ class Writer:
                         store(buffered(channel, x), value)
                 row = array.row(to_z, to_y)
                 first = row + (block.start[2] + array.halo[2]) * array.channels
-                with self._vectors(block, width) as (x, repeated):
-                    fresh, zero = code.lanes_from(repeated, width), constant(0, result.dtype, width)
+                zero = constant(0, result.dtype, width)
+                for x, fresh in self._copies(block):
                     values = [
-                        code.select(fresh, load(buffered(c, x), width), zero)
-                        if c in result.taps
-                        else zero
+                        load(buffered(c, x), width) if c in result.taps else zero
                         for c in range(result.channels)
                     ]
+                    values = [code.select(fresh, v, zero) for v in values] if fresh else values
                     array.cells(first, x, width).store(values, add=True)
                 with self._beside(block, spread[2]) as (i, x), code.if_then(sides[i] >= 0):
                     cell = row + sides[i] * array.channels

@@ -66,7 +66,7 @@ def plan(
             for h, c, n, u in zip(halo, counts, grid, units, strict=True)
         )
         together = math.prod(-(-c // (2 if s else 1)) for c, s in zip(counts, spread, strict=True))
-        return (work * grown + _EACH_BLOCK * math.prod(counts)) * (1 + parallel / together)
+        return (work * grown + _EACH_BLOCK * math.prod(counts)) * (1 + parallel / together**1.5)
 
     counts = min(itertools.product(*options), key=time)
     edges = [_edges(*axis) for axis in zip(grid, counts, units, strict=True)]

@@ -89,6 +89,17 @@ def noise(p, w, seeds):
     return w[0] * jax.random.normal(first, (2,)) * p, jax.random.uniform(second) * w[2]
 
 
+def fluxes(p, w, h):
+    """Each face's flux, each entry's root, and a layer on each entry, are common to neighbours."""
+    faces = [
+        w[at] - w[1, 2, 1]
+        for at in [(0, 2, 1), (2, 2, 1), (1, 1, 1), (1, 3, 1), (1, 2, 0), (1, 2, 2)]
+    ]
+    flux = sum(d * jnp.exp(-p["k"] * d * d) for d in faces)
+    roots = jnp.log1p(w[::2, ::2] ** 2) * jnp.cos(w[::2, ::2] * h[::2, ::2, :, 0])
+    return flux * roots.sum(), jnp.tanh(h[1, 2] @ p["matrix"]).sum(0).max()
+
+
 def integers(p, n):
     x = n[1] * 1e9
     casts = [x.astype(t) for t in (np.int32, np.uint8, np.int16)]
@@ -121,6 +132,11 @@ CELLS = {
         ({"matrix": normal(12, 12) / 5, "table": normal(52)}, normal(17, 4)),
     ),
     "convolution": (convolution, (1, 1), (normal(2, 2, 2, 6), normal(2, 9, 4))),
+    "fluxes": (
+        fluxes,
+        (1, 2, 1),
+        ({"k": 0.3, "matrix": normal(8, 12) / 3}, normal(9, 11, 19), normal(9, 11, 19, 8)),
+    ),
     "noise": (noise, (1,), (0.7, ROW, np.arange(21, dtype=np.int32))),
     "integers": (integers, (1,), (0.5, COUNTS)),
 }

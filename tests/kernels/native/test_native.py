@@ -164,6 +164,13 @@ def test_loops_lookups_and_products_are_not_unrolled(modules):
             assert len(job.program.nodes()) < 400
 
 
+def test_neighbours_compute_a_common_value_once(modules):
+    cell = lambda p, w: jnp.exp(p * w).sum() * jnp.tanh(w[1:, 1] - w[:-1, 1]).prod()
+    check(cell, 0.3, normal(5, 21), radius=(1, 1), boundary=1.5, backend="native")
+    for job, _ in modules:
+        assert {"exp": 9, "tanh": 2}.items() <= {c.node.op: len(c.uses) for c in job.common}.items()
+
+
 def test_integers_that_a_cell_closes_over_are_constant_indices(modules):
     picks = np.array([0, 8, 3])
     check(lambda p, w: p * w.ravel()[picks], 2.0, normal(4, 9), radius=(1, 1), backend="native")
