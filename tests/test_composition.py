@@ -194,9 +194,11 @@ def with_rule(rule):
     return ours, functools.partial(plain_loop, step=lambda w, i, x: plain_stencil(w, x, ruled))
 
 
+CPU = jax.default_backend() == "cpu"
 CAPABILITIES = {
     "seq": (functools.partial(lists, packed=fd.pack(LISTS)), plain_lists),
     "rows": (rows(True), rows(False)),
+    "stencil, native": (stencil("native" if CPU else "xla"), plain_stencil),
     "stencil on XLA": (stencil("xla"), plain_stencil),
     "stencil on Pallas": (stencil("pallas"), plain_stencil),
     "to_grid, from_grid": (particles, plain_particles),

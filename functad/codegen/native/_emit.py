@@ -49,6 +49,7 @@ class Emitter:
         self._given: frozenset[Node] = frozenset()
         self._values: dict[Node, Value] = {}
         self._splats: dict[Node, Value] = {}
+        self._stored: dict[Node, Pointer] = {}  # Where a pack starts, or holds a node's vector.
 
     def prepare(self, program: CellProgram) -> None:
         """Compute here what all cells share."""
@@ -70,6 +71,7 @@ class Emitter:
         inner._given = self._given
         inner._values = dict(self._values)
         inner._splats = dict(self._splats)
+        inner._stored = dict(self._stored)
         return inner
 
     def vector(self, node: Node) -> Value:
@@ -89,7 +91,9 @@ class Emitter:
             node, done = pending.pop()
             if node in self._values:
                 continue
-            if node in self._given and self._read:
+            if node in self._stored and node.op != "pack":
+                self._values[node] = load(self._stored[node], self.lanes)
+            elif node in self._given and self._read:
                 self._values[node] = self._read(node)
             elif node.op == "pack" and any(a.op != "const" for a in node.args):
                 self._fill(node, done, pending)
@@ -103,13 +107,17 @@ class Emitter:
     def _fill(self, pack: Node, done: int, pending: list[tuple[Node, int]]) -> None:
         """Store each entry of a pack as soon as it is known. `done` have been asked for."""
         if not done:
-            self._splats[pack] = self._reserve(pack, length(pack))
+            self._stored[pack] = self._reserve(pack, length(pack))
         else:
-            self._store(pack, self._splats[pack], done - 1, pack.args[done - 1])
+            entry = pack.args[done - 1]
+            self._store(pack, self._stored[pack], done - 1, entry)
+            if not entry.uniform:  # A later use loads it again, which saves LLVM a second copy.
+                self._stored[entry] = self._stored[pack] + (done - 1) * self.lanes
+                del self._values[entry]
         if done < length(pack):
             pending += [(pack, done + 1), (pack.args[done], 0)]
         else:
-            self._values[pack] = self._splats.pop(pack)
+            self._values[pack] = self._stored[pack]
 
     def _lanes(self, node: Node) -> int | None:
         return None if node.uniform else self.lanes

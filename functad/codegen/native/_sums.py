@@ -226,7 +226,8 @@ class _Products(_Sum):
             first = count * self.each + m * self.lanes
             column, rows = left + first, right + first * right_stride
             for i, node in enumerate(xs):
-                store(column + i * left_stride, masked(node))
+                value = convert(self.code, cells.vector(node), node.dtype, self.totals.dtype)
+                store(column + i * left_stride, value)  # One masked factor is enough.
             for j in range(0, len(ys), 4):
                 starts = [rows + (lane * right_stride + j) for lane in range(self.lanes)]
                 store_channels(starts, [masked(node) for node in ys[j : j + 4]])
