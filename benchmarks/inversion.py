@@ -1,11 +1,13 @@
 """The gradient of the wave example's misfit for one shot, with a source and receivers at each step.
 
 The peer is a two-level `lax.scan` on shifted slices: an outer scan over checkpointed inner ones. It
-is tried with several splits and forms of the step, and the fastest counts. `fd.scan` gets as many
-checkpoints as fit in that one's memory.
+is tried with several splits, forms of the step and unrollings, and the fastest counts. `fd.scan`
+gets as many checkpoints as fit in that one's memory.
 """
 
 import argparse
+import functools
+import itertools
 import pathlib
 import sys
 
@@ -21,7 +23,7 @@ sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
 import waves
 
 
-def two_level(speed, source, steps, inner, recompute):
+def two_level(speed, source, steps, inner, recompute, unroll):
     """`waves.listen` in plain JAX. With `recompute`, the inner scan keeps only its states."""
     friction, receivers = waves.sponge(len(speed)), waves.ring(len(speed), 32)
 
@@ -34,7 +36,7 @@ def two_level(speed, source, steps, inner, recompute):
         return (new, now), new[*receivers]
 
     step = jax.checkpoint(step, prevent_cse=False) if recompute else step
-    piece = jax.checkpoint(lambda state, pushes: lax.scan(step, state, pushes), prevent_cse=False)
+    piece = jax.checkpoint(functools.partial(lax.scan, step, unroll=unroll), prevent_cse=False)
     silence = jnp.zeros_like(speed)
     _, traces = lax.scan(piece, (silence, silence), waves.pulse(steps).reshape(-1, inner))
     return traces.reshape(steps, -1)
@@ -54,23 +56,25 @@ def main():
 
     root = args.steps**0.5
     splits = [n for n in range(2, args.steps) if args.steps % n == 0 and root / 2 <= n <= 2 * root]
-    peers = {
-        f"lax.scan, {args.steps // n} x {n}{', steps recomputed' * again}": gradient(
-            two_level, n, again
-        )
-        for n in splits[:: max(1, len(splits) // 4)]
-        for again in (False, True)
-    }
-    trial = race({name: lambda f=f: f(speed) for name, f in peers.items()}, 0.1, rounds=3)
-    best = min(trial, key=trial.get)
-    allowed = temp_bytes(peers[best], speed)
+
+    def fastest(choices):
+        forms = {choice: gradient(two_level, *choice) for choice in choices}
+        times = race({c: functools.partial(f, speed) for c, f in forms.items()}, 0.1, rounds=3)
+        choice = min(times, key=times.get)
+        return choice, forms[choice]
+
+    few = splits[:: max(1, len(splits) // 4)]
+    (inner, again, _), _ = fastest(itertools.product(few, (False, True), [1]))
+    (_, _, unroll), peer = fastest((inner, again, unroll) for unroll in (1, 2, 3, 6))
+    best = f"lax.scan, {args.steps // inner} x {inner}, {unroll=}{', steps recomputed' * again}"
+    allowed = temp_bytes(peer, speed)
 
     memory = lambda count: temp_bytes(gradient(waves.listen, count), speed)
     count = 2 + (allowed - memory(2)) // (memory(3) - memory(2))
     while memory(count) > allowed:
         count -= 1
     ours = f"fd.scan, {count} checkpoints"
-    contenders = {ours: gradient(waves.listen, count), best: peers[best]}
+    contenders = {ours: gradient(waves.listen, count), best: peer}
     got, want = (f(speed) for f in contenders.values())
     assert np.linalg.norm(got - want) < 1e-3 * np.linalg.norm(want)
     times = race({name: lambda f=f: f(speed) for name, f in contenders.items()}, 3.0)

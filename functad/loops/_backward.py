@@ -36,6 +36,7 @@ from functad.core import (
 )
 from functad.loops._activity import needed_operands, pruned, with_counter, without_counter
 from functad.loops._forward import position, state_types
+from functad.loops._moves import group_size, in_groups, moves
 from functad.loops._schedule import stride
 from functad.loops._tape import Keep, Leaves, Tape, load, read, save, write, zeros
 from functad.tree import PyTree
@@ -77,6 +78,13 @@ class Backward:
             return only(without_counter(self.loop, found), self.active)
 
         return jax.jit(step_pullback)
+
+    @functools.cached_property
+    def _in_next_state(self) -> dict[int, int]:
+        """The leaves that a run of checkpoints need not save, and where the next state has them."""
+        keep = self.loop.recording
+        moved = {} if self.loop.until else moves(self.loop)  # A stopped loop moves nothing.
+        return {old: new for old, new in moved.items() if keep[old] is keep[new] is Keep.WHOLE}
 
     def _retreat(
         self, consts: Leaves, i: Any, state: Leaves, x: Leaves, later: Cotangents, y: Leaves
@@ -136,49 +144,84 @@ class Backward:
             i = jnp.int32(steps - 1 - done)
             return retreat(i, load(keep, tape.buffers, i, types), later)
 
-        def from_checkpoint(done: Array, carry: tuple[_Stack, Cotangents]) -> Any:
-            i = jnp.int32(steps - 1 - done)
-            stack, state = self._recompute(consts, functools.partial(entries, xs), carry[0], i)
-            return stack, retreat(i, state, carry[1])
+        def steps_remain(carry: tuple[_Stack, Array, Cotangents]) -> Array:
+            _, end, _ = carry
+            return end > 0
+
+        def reverse_run(
+            carry: tuple[_Stack, Array, Cotangents],
+        ) -> tuple[_Stack, Array, Cotangents]:
+            """Reverse the steps before `end` whose states fit on the stack together."""
+            stack, end, later = carry
+            x_at = functools.partial(entries, xs)
+            stack, start, last = self._recompute(consts, x_at, stack, end - 1)
+
+            def pop(done: Array, both: tuple[Leaves, Cotangents]) -> tuple[Leaves, Cotangents]:
+                i = jnp.int32(end - 1 - done)
+                slot = jnp.maximum(stack.top + i - start, 0)  # That of step i - 1.
+                state = load(keep, stack.buffers, slot, types)
+                for old, new in self._in_next_state.items():
+                    state[old] = both[0][new]
+                return state, retreat(i, *both)
+
+            _, earlier = in_groups(0, end - start, pop, (last, later), group)
+            return stack, start, earlier
 
         found = self._start(consts, xs, of_state)
+        group = group_size(loop)
         if tape.starts is None:
             unroll = schedule.unroll if tape.ran is None else 1
-            found = lax.fori_loop(0, steps, from_own_slot, found, unroll=unroll)
+            found = in_groups(0, steps, from_own_slot, found, group, unroll)
         else:
             stack = _Stack(
                 tape.buffers, tape.starts, jnp.sum(tape.starts < steps, dtype="int32") - 1
             )
-            _, found = lax.fori_loop(0, steps, from_checkpoint, (stack, found))
+            _, _, found = lax.while_loop(
+                steps_remain, reverse_run, (stack, jnp.int32(steps), found)
+            )
         return self._finish(consts, found)
 
     def _recompute(
         self, consts: Leaves, x_at: Callable[[Array], Leaves], stack: _Stack, target: Array
-    ) -> tuple[_Stack, Leaves]:
-        """The state before step `target`, from the newest checkpoint, leaving more on the way."""
+    ) -> tuple[_Stack, Array, Leaves]:
+        """Advance from the newest checkpoint to step `target`, leaving more on the way.
+
+        The schedule ends with a *run*: steps that each get a checkpoint. This returns the stack,
+        the run's first step, and the state before `target`. The run's other states are in the slots
+        just above the stack's top, which are free again once the run has been reversed.
+        """
         loop = self.loop
         keep, types = loop.recording, state_types(loop)
         replay = _replay(loop)
+        group = group_size(loop)
 
         def step(i: Array, state: Leaves) -> Leaves:
             new = replay(consts, i, state, x_at(i))
             return _hold(~loop.is_done(consts, state), new, state) if loop.until else new
 
-        def short_of_target(carry: tuple[_Stack, Array, Leaves]) -> Array:
-            _, start, _ = carry
-            return start < target
+        def too_far_for_a_run(carry: tuple[_Stack, Array, Leaves]) -> Array:
+            (_, starts, slot), start, _ = carry
+            return target - start > len(starts) - slot
 
         def to_next_checkpoint(carry: tuple[_Stack, Array, Leaves]) -> tuple[_Stack, Array, Leaves]:
             (buffers, starts, slot), start, state = carry
             stack = _Stack(save(keep, buffers, slot, state), starts.at[slot].set(start), slot + 1)
             stop = jnp.minimum(start + stride(target + 1 - start, len(starts) - slot), target)
-            return stack, stop, lax.fori_loop(start, stop, step, state)
+            return stack, stop, in_groups(start, stop, step, state, group)
 
+        # Here `top` is the slot that the state in hand belongs in.
         first = stack, stack.starts[stack.top], load(keep, stack.buffers, stack.top, types)
-        stack, _, state = lax.while_loop(short_of_target, to_next_checkpoint, first)
-        # If no step was recomputed, the newest checkpoint was the state that we need: free its
-        # slot. Otherwise `top` has run one past the last checkpoint that was saved.
-        return stack._replace(top=stack.top - 1), state
+        stack, start, state = lax.while_loop(too_far_for_a_run, to_next_checkpoint, first)
+
+        def save_and_step(i: Array, carry: tuple[Leaves, Leaves]) -> tuple[Leaves, Leaves]:
+            buffers, state = carry
+            saved = save(keep, buffers, stack.top + i - start, state)
+            for old in self._in_next_state:
+                saved[old] = buffers[old]
+            return saved, step(i, state)
+
+        buffers, state = in_groups(start, target, save_and_step, (stack.buffers, state), group)
+        return _Stack(buffers, stack.starts, stack.top - 1), start, state
 
     def from_first_state(
         self, consts: Leaves, xs: Leaves, tape: Tape, of_state: Leaves, of_ys: Leaves

@@ -11,6 +11,7 @@ from jax.extend import core
 from jax.typing import ArrayLike
 
 from functad.core import Loop, Schedule, mark_repeated
+from functad.loops._moves import group_size, in_groups
 from functad.loops._schedule import stride
 from functad.loops._tape import Leaves, Tape, blank_tape, read, save, write, zeros
 
@@ -41,6 +42,7 @@ def forward(*operands: Array, **params: Any) -> list[Array]:
     schedule = loop.schedule
     consts, first, xs = loop.split(operands)
     recording = loop.recording is not None
+    group = group_size(loop)
     if recording:  # The backward pass computes every step again.
         loop = dataclasses.replace(loop, body=mark_repeated(loop.body))
 
@@ -59,7 +61,7 @@ def forward(*operands: Array, **params: Any) -> list[Array]:
 
     def advance(start: ArrayLike, stop: ArrayLike, now: _Progress, unroll: int = 1) -> _Progress:
         if loop.until is None:
-            return lax.fori_loop(start, stop, step, now, unroll=unroll)
+            return in_groups(start, stop, step, now, group, unroll)
 
         def going(carry: tuple[Array, _Progress]) -> Array:
             i, now = carry

@@ -148,6 +148,40 @@ def test_extra_steps_are_the_binomial_minimum(steps, slots, extra):
     assert last_checkpoint + len(log) - steps == extra == fewest(steps, slots)
 
 
+MOVING_STEPS = {
+    "leapfrog": lambda w, i, a, b, c: (jnp.sin(w * a + i) - b / 2, a, c),
+    "queue": lambda w, i, a, b, c: (jnp.sin(w * a * c + i) + b / 2, a, b),
+    "swap": lambda w, i, a, b, c: (b, a, jnp.sin(w * a + c * b + i)),
+    "kept and moved": lambda w, i, a, b, c: (a, a, jnp.sin(w * b * c + i)),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("leapfrog", {}),
+        ("leapfrog", {"checkpoints": 6}),
+        ("leapfrog", {"checkpoints": 6, "until": lambda s: s[1] >= 9}),
+        ("queue", {"checkpoints": 6}),
+        ("swap", {"checkpoints": 3}),
+        ("kept and moved", {"checkpoints": 6}),
+    ],
+)
+def test_steps_that_move_large_leaves(name, options):
+    def last(loop, w, x):
+        def body(i, state):
+            return MOVING_STEPS[name](w, i, *state[0]), state[1] + 1
+
+        a, b, c = loop(body, (tuple(x), 0), 23, **options)[0]
+        return jnp.mean(a * b + c**2)
+
+    x = np.random.default_rng(0).standard_normal((3, 4096), "float32")
+    both = jax.value_and_grad(last, (1, 2))
+    got, want = jax.jit(lambda x: (both(fd.loop, 0.7, x), both(scan, 0.7, x)))(x)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-4 * np.abs(b).max())
+
+
 def test_every_stride_is_optimal():
     cases = [(n, s) for n in range(2, 120) for s in range(2, 9)]
     cases += [(MAX_STEPS, s) for s in (2, 3, 30, 50_000, 10**6, MAX_STEPS - 1)]
