@@ -19,7 +19,7 @@ ANYWHERE = [
     "sparse",
     "bridge",
 ]
-CPU = ["stencils", "loops", "inversion", "tiled", "sharded_table", "sharded_volume"]
+CPU = ["stencils", "particles", "loops", "inversion", "tiled", "sharded_table", "sharded_volume"]
 GPU = ["stencils_gpu"]
 
 

@@ -20,6 +20,12 @@ PROMISES = {
     ],
     "ratings.py": [(r"test RMSE ([\d.]+)", 0, 1.23)],
     "mri.py": [(r"held-out Dice ([\d.]+)", 0.92, 1)],
+    "mpm.py": [
+        (r"about 1: ([\d.]+)", 0, 0.02),
+        (r"mass by (\S+)", 0, 1e-5),
+        (r"momentum by (\S+)", 0, 1e-5),
+    ],
+    "register.py": [(r"after: ([\d.]+) mm", 0, 0.5)],
     "waves.py": [(r"that is left: ([\d.]+)", 0, 0.1)],
     "distributed.py": [(r"volume: .* on (\d) devices", 4, 4)],
 }

@@ -22,7 +22,6 @@ from functad.codegen.native._code import (
     Variable,
     constant,
     held_as,
-    register_type,
     round_up,
 )
 from functad.codegen.native._emit import Emitter
@@ -31,6 +30,8 @@ from functad.codegen.native._memory import (
     concatenated,
     load,
     load_channels,
+    prefetch,
+    put,
     store,
     store_channels,
     transposed,
@@ -67,7 +68,8 @@ __all__ = [
     "load",
     "load_channels",
     "multiply_add",
-    "register_type",
+    "prefetch",
+    "put",
     "round_up",
     "store",
     "store_channels",

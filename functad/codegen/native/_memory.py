@@ -8,7 +8,10 @@ from llvmlite import ir
 from functad.codegen._graph import BOOL, Unsupported, is_float
 from functad.codegen.native._code import (
     I8,
+    I32,
+    LINE,
     Code,
+    Int,
     Pointer,
     Value,
     constant,
@@ -19,6 +22,7 @@ from functad.codegen.native._code import (
 )
 
 _GROUP = 4  # Channels are transposed four at a time, which takes one shuffle a register.
+_PREFETCHED = 512  # Bytes of a row. The CPU sees for itself that a longer one is read in order.
 
 
 def _stored_type(dtype: np.dtype, lanes: int | None) -> ir.Type:
@@ -85,6 +89,21 @@ def load(at: Pointer, lanes: int | None = None) -> Value:
 def store(at: Pointer, value: Value, *, add: bool = False) -> None:
     """Write a scalar or a vector, or `add` it to float32 or float64 entries."""
     _write(at, encoded(at.code, value, at.dtype), add)
+
+
+def put(at: Pointer, number: Int) -> None:
+    """Write an entry of an array of integers."""
+    store(at, at.code.trunc(number.value, ir.IntType(8 * at.dtype.itemsize)))
+
+
+def prefetch(row: Pointer, width: int) -> None:
+    """Ask for `width` entries to be brought into the cache."""
+    size = min(width * row.dtype.itemsize, _PREFETCHED)
+    start = Pointer(row.code, row.address, np.dtype(np.uint8))
+    # Unless rows are whole cache lines, the last byte may lie in one line more.
+    for offset in [*range(0, size, LINE), *([size - 1] if size % LINE else [])]:
+        options = I32(0), I32(2), I32(1)  # To read, into the second-level cache, as data.
+        row.code.invoke_named("llvm.prefetch.p0", ir.VoidType(), (start + offset).address, *options)
 
 
 def transposed(code: Code, rows: Sequence[Value]) -> list[Value]:

@@ -19,8 +19,6 @@ from functad.codegen._program import CellProgram
 from functad.codegen._scalarize import check_type, inputs, scalarize
 from functad.codegen._values import dense, table
 from functad.codegen.native._code import (
-    I32,
-    LINE,
     Code,
     Int,
     Pointer,
@@ -29,12 +27,11 @@ from functad.codegen.native._code import (
     held_as,
 )
 from functad.codegen.native._emit import Emitter
-from functad.codegen.native._memory import load, store
+from functad.codegen.native._memory import load, prefetch, put, store
 from functad.codegen.native._runtime import compile_kernel
 from functad.codegen.native._target import host
 
 _AHEAD = 8  # How many rows early to prefetch.
-_PREFETCHED = 512  # Bytes of a row. The CPU sees for itself that a longer one is read in order.
 _TASK_ENTRIES = 2**14
 _DIGIT = 11  # Bits that one pass of the sort takes. Its counts then fit the nearest cache.
 _INT64 = np.dtype(np.int64)
@@ -46,19 +43,6 @@ class Groups(NamedTuple):
     rows: Array  # Ascending and distinct, then padded with the table's length.
     starts: Array
     order: Array
-
-
-def _put(at: Pointer, number: Int) -> None:
-    store(at, at.code.trunc(number.value, ir.IntType(8 * at.dtype.itemsize)))
-
-
-def _prefetch(row: Pointer, width: int) -> None:
-    size = min(width * row.dtype.itemsize, _PREFETCHED)
-    start = Pointer(row.code, row.address, np.dtype(np.uint8))
-    # Unless rows are whole cache lines, the last byte may lie in one line more.
-    for offset in [*range(0, size, LINE), *([size - 1] if size % LINE else [])]:
-        options = I32(0), I32(2), I32(1)  # To read, into the second-level cache, as data.
-        row.code.invoke_named("llvm.prefetch.p0", ir.VoidType(), (start + offset).address, *options)
 
 
 def _rows_a_task(width: int) -> int:
@@ -81,7 +65,7 @@ def take_rows(matrix: Array, ids: Array) -> Array:
         return source + numbers[i].max(0).min(last) * width
 
     with code.loop(code.index * each, ((code.index + 1) * each).min(lookups)) as i:
-        _prefetch(row((i + 2 * _AHEAD).min(lookups - 1)), width)
+        prefetch(row((i + 2 * _AHEAD).min(lookups - 1)), width)
         size = code.int(width * matrix.dtype.itemsize).value
         ends = (out + i * width).address, row(i).address
         code.invoke_named("llvm.memcpy.p0.p0.i64", ir.VoidType(), *ends, size, ir.IntType(1)(0))
@@ -120,7 +104,7 @@ def _grouping_code() -> Code:
 
     kept = Variable(code, code.int(0).value)
     with code.loop(0, lookups) as i, code.if_then(ids[i].within(count)):
-        _put(keys + counted(kept), ids[i] * 2**32 + i)
+        put(keys + counted(kept), ids[i] * 2**32 + i)
     real = code.int(kept.get())
 
     with code.loop(0, passes) as done:
@@ -133,31 +117,31 @@ def _grouping_code() -> Code:
         code.clear(counts, 2**_DIGIT)
         with code.loop(0, real) as i:
             counter = counter_of(source[i])
-            _put(counter, counter[0] + 1)
+            put(counter, counter[0] + 1)
         total = Variable(code, code.int(0).value)
         with code.loop(0, 2**_DIGIT) as digit:
-            _put(counts + digit, counted(total, counts[digit]))
+            put(counts + digit, counted(total, counts[digit]))
         with code.loop(0, real) as i:
             counter = counter_of(key := source[i])
             place = counter[0]
-            _put(counter, place + 1)
-            _put(target + place, key)
+            put(counter, place + 1)
+            put(target + place, key)
 
     ascending = keys + passes % 2 * lookups
     filled = Variable(code, code.int(0).value)
     previous = Variable(code, code.int(-1).value)
     with code.loop(0, real) as i:
         row = ascending[i] // 2**32
-        _put(order + i, ascending[i])
+        put(order + i, ascending[i])
         with code.if_then(code.int(previous.get()) < row):
             slot = counted(filled)
-            _put(rows + slot, row)
-            _put(starts + slot, i)
+            put(rows + slot, row)
+            put(starts + slot, i)
         previous.set(row.value)
     with code.loop(code.int(filled.get()), slots) as slot:
-        _put(rows + slot, count)
-        _put(starts + slot, real)
-    _put(starts + slots, real)
+        put(rows + slot, count)
+        put(starts + slot, real)
+    put(starts + slots, real)
     return code
 
 
@@ -275,10 +259,10 @@ class _UpdateTask:
                 with real:
                     coming = rows[(slot + _AHEAD).min(slots - 1)]
                     for i in self.tables:  # A prefetch cannot fault, not even of padding's row.
-                        _prefetch(self.reads[i] + coming * width, width)
+                        prefetch(self.reads[i] + coming * width, width)
                     code.clear(self.sums, width)
                     with code.loop(start, stop) as i:
-                        _prefetch(values_at(order[(i + _AHEAD).min(last)]), width)
+                        prefetch(values_at(order[(i + _AHEAD).min(last)]), width)
                         self._add(values_at(order[i]))
                     self._apply(slot, rows[slot])
                 with padding:

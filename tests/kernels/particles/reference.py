@@ -13,7 +13,9 @@ def cells(corners, size, shape, boundary):
     lengths = np.reshape(shape, (-1, 1, 1))
     there = np.all((at >= 0) & (at < lengths), 0) | (boundary != "zero")
     at = at % lengths if boundary == "wrap" else np.clip(at, 0, lengths - 1)
-    return tuple(at.astype(int).reshape(len(size), -1, *size)), there.reshape(-1, *size)
+    index = tuple(at.astype(np.int32).reshape(len(size), -1, *size))
+    # XLA is very slow to fold large constants.
+    return jax.lax.optimization_barrier((index, there.reshape(-1, *size)))
 
 
 def masked(there, x):

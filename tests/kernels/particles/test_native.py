@@ -1,6 +1,7 @@
 """What only the native backend has: blocks that threads share, and what it cannot compile."""
 
 import dataclasses
+import functools
 import itertools
 
 import jax
@@ -13,17 +14,18 @@ from hypothesis import strategies as st
 import functad as fd
 from functad.codegen import Unsupported, native
 from functad.kernels.particles._transfer import Transfer
-from functad.kernels.particles.native._blocks import Blocks
+from functad.kernels.particles.native import _blocks, _kernel
+from tests.kernels.native.guarded import compile_guarded
 from tests.kernels.particles import reference
 from tests.kernels.particles.reference import random_corners
-from tests.kernels.reference import assert_close, normal
+from tests.kernels.reference import assert_close, normal, value_and_gradients
 
 
 @settings(max_examples=60)
 @given(st.lists(st.tuples(st.integers(1, 6), st.integers(1, 70)), min_size=1, max_size=3))
 def test_blocks_of_one_colour_never_touch_one_cell(axes):
     window, grid = zip(*axes, strict=True)
-    blocks = Blocks.of(Transfer(None, (), (), window, grid, "wrap", "native"), 10**6, 256)
+    blocks = _blocks.Blocks.of(Transfer(None, (), (), window, grid, "wrap", "native"), 10**6, 256)
     for axis, width, count in blocks.cuts if blocks else ():
         touched = [set() for _ in range(count)]
         for corner, offset in itertools.product(range(grid[axis]), range(window[axis])):
@@ -35,6 +37,21 @@ def test_blocks_of_one_colour_never_touch_one_cell(axes):
 def spread(forms, at, shape, **options):
     fun = forms.to_grid(lambda _, x: x * x, size=(3, 2), boundary="wrap", **options)
     return jax.jit(lambda x: fun(None, x, at=at, shape=shape))
+
+
+@pytest.mark.parametrize(("boundary", "count"), [("wrap", 2100), ("edge", 1030), ("zero", 3)])
+def test_between_guard_pages_and_with_tasks_in_any_order(monkeypatch, boundary, count):
+    monkeypatch.setattr(_kernel, "compile_kernel", compile_guarded)
+    monkeypatch.setattr(_blocks, "_PER_BLOCK", 64)
+    monkeypatch.setattr(_blocks, "_PER_CHUNK", 500)
+    at, args = random_corners(count, (9, 11)), (normal(3), normal(count, 5), normal(9, 11, 3))
+    at[:2] = [[-(2**31), 2**31 - 1], [2**31 - 1, 4]]
+
+    def run(forms):
+        sample = forms.from_grid(lambda w, x, g: x * (g @ w).sum(), size=(3, 2), boundary=boundary)
+        return value_and_gradients(functools.partial(sample, at=at))(*args)
+
+    assert_close(run(fd), run(reference))
 
 
 def test_every_run_gives_the_same_bits():

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from jax import ShapeDtypeStruct
 
 from functad.codegen import INT
-from functad.codegen.native import Code, Int, Pointer, Variable, register_type, store
+from functad.codegen.native import Code, Int, Pointer, Variable, put
 from functad.kernels.particles._transfer import Transfer
 from functad.kernels.particles.native._windows import wrapped
 
@@ -127,8 +127,8 @@ class Sort:
                 place = self.places + (chunk * total + block)
                 before = code.int(running.get())
                 running.set((before + place[0]).value)
-                _put(place, before)
-            _put(self.places + (block + self.blocks.chunks * total), code.int(running.get()))
+                put(place, before)
+            put(self.places + (block + self.blocks.chunks * total), code.int(running.get()))
 
     def fill(self, chunk: Int) -> None:
         places = self.code.reserve(self.blocks.total, INT)
@@ -146,14 +146,10 @@ class Sort:
         with self.code.loop(start, stop) as particle:
             counter = counters + blocks.holding(self.corners + particle * blocks.spec.ndim)
             place = counter[0]
-            _put(counter, place + 1)
+            put(counter, place + 1)
             if listing:
-                _put(self.order + place, particle)
+                put(self.order + place, particle)
 
     def _copy_row(self, source: Pointer, target: Pointer) -> None:
         with self.code.loop(0, self.blocks.total) as block:
-            _put(target + block, source[block])
-
-
-def _put(at: Pointer, number: Int) -> None:
-    store(at, at.code.trunc(number.value, register_type(INT, None)))
+            put(target + block, source[block])

@@ -24,6 +24,7 @@ from functad.codegen.native import (
     held_as,
     host,
     load,
+    prefetch,
 )
 from functad.kernels.particles._scalarize import Scalarized
 from functad.kernels.particles._transfer import Role
@@ -33,8 +34,9 @@ from functad.kernels.particles.native._windows import Windows
 
 _MOST_TASKS = 256
 _MOST_SUMS = 2**21  # Entries in all the tasks' rows of partial sums together.
-_TASK_WORK = 20_000  # Instructions that are worth a task,
-_CLEARED = 2**14  # and cells that are worth one to clear them.
+_TASK_WORK = 20_000  # Instructions that are worth a task.
+_CLEARED = 2**14  # Cells that are worth a task to clear them.
+_WORTH_PREFETCHING = 250  # Instructions. After fewer, the CPU reaches the next loads by itself.
 
 
 def run(function: Scalarized, corners: Array, inputs: Sequence[Array]) -> list[Array]:
@@ -69,6 +71,7 @@ class _Plan:
         self.count = count
         self.target = target
         program = function.program
+        self.work = program.work() + 50  # Instructions for one batch, with its addresses.
         sizes = [held_as(node.dtype).itemsize for node in program.nodes() if is_float(node.dtype)]
         self.lanes = max(GROUP, target.vector_bytes // max(sizes, default=4))
         self.stored = [*function.rows, *function.windows]  # The results that have a buffer each.
@@ -82,7 +85,7 @@ class _Plan:
         else:
             batches = count // self.lanes
             self.blocks = None
-            self.width = max(1, min(most, batches, batches * (program.work() + 50) // _TASK_WORK))
+            self.width = max(1, min(most, batches, batches * self.work // _TASK_WORK))
             self.clearing = 0
 
     def tasks(self) -> list[int]:
@@ -170,8 +173,22 @@ class _Writer:
                 if not consecutive:
                     places = [place.max(start) for place in places]
                 particles = [self.sort.order[place] for place in places] if self.sort else places
+                if self.sort and plan.work > _WORTH_PREFETCHING:
+                    with code.loop(i + lanes, (i + 2 * lanes).min(stop)) as place:
+                        self._prefetch(self.sort.order[place])
                 self._compute(Batch(particles, i - first, consecutive), shared, sums)
             sums.finish()
+
+    def _prefetch(self, particle: Int) -> None:
+        """Ask for a particle's rows. Those of one block may be anywhere in memory."""
+        spec = self.spec
+        prefetch(self.corners + particle * spec.ndim, spec.ndim)
+        for i, array in self.inputs.items():
+            if spec.inputs[i] is Role.PARTICLE:
+                length = math.prod(spec.jaxpr.in_avals[i].shape)
+                prefetch(array + particle * length, length)
+        for n, nodes in self.plan.function.rows.items():
+            prefetch(self.results[n] + particle * len(nodes), len(nodes))
 
     def _compute(self, batch: Batch, shared: Emitter, sums: Sums) -> None:
         code, spec, function, lanes = self.code, self.spec, self.plan.function, self.plan.lanes
