@@ -268,7 +268,7 @@ class _Fold:
 
     def _jvp(
         self, solve: Callable[[_Inputs], Results], primals: tuple[_Inputs], tangents: tuple[_Inputs]
-    ) -> tuple[Results, list[ArrayLike]]:
+    ) -> tuple[Results, Results]:
         (inputs,) = primals
         column = solve(inputs)
         floats = [is_inexact(x) for x in column]

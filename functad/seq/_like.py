@@ -152,9 +152,8 @@ def _as_trees(found: PyTree, like: Tree, count: int, path: str) -> Tree:
     if isinstance(found, Tree):
         entries = found._entries
     else:  # Every tree is one leaf, whose class does not say that it is part of a tree.
-        entries = lay_out(
-            np.ones(count, np.int32), count, Entry(np.zeros(count, np.int32), found), 1
-        )  # type: ignore
+        leaves = Entry(np.zeros(count, np.int32), found)
+        entries = lay_out(np.ones(count, np.int32), count, leaves, 1)
     return Tree(_as_lists(entries, like._entries, count, path), like._classes)
 
 

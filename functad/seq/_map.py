@@ -61,7 +61,7 @@ from functad.seq._columns import Array, Lists, arange, at, is_lists, join, map_c
 from functad.seq._forms import AnyList, Form
 from functad.seq._purity import trace_pure
 from functad.seq._ragged import InnerList, Ragged, contents, is_ragged, ragged
-from functad.seq._repeated import for_elements
+from functad.seq._repeated import Repeated, for_elements
 from functad.seq._slots import Body, run_slots
 from functad.seq._values import lift
 from functad.seq._zip import unequal, zipped
@@ -224,7 +224,7 @@ def _run(
     depth: int,
     capacity: int,
     sliced: list[bool],
-    closure: Sequence[Array],
+    closure: Sequence[Array | Repeated],
     batched: list[bool],
     leaves: Sequence[Array],
     live: Array | None,

@@ -16,11 +16,10 @@ import typing
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import jax
 import numpy as np
 
 from functad.seq._casts import Where
-from functad.seq._columns import lay_out
+from functad.seq._columns import Array, lay_out
 from functad.seq._hints import Hint, class_of, field_hints, options
 from functad.seq._links import Link, is_recursive, map_children, node_classes
 from functad.seq._values import Opaque, Tagged
@@ -31,7 +30,7 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Entry:
-    height: jax.Array = dataclasses.field(metadata=LAYOUT_FIELD)
+    height: Array = dataclasses.field(metadata=LAYOUT_FIELD)
     """0 for a leaf, and otherwise one more than that of the highest child."""
     node: PyTree
 
@@ -180,7 +179,7 @@ def tree_column(
 
     nodes = node_column(walk.nodes, typing.get_args(hint)[0], where_node)
     lengths = np.diff(starts)
-    entries = Entry(walk.heights(), nodes)  # type: ignore
+    entries = Entry(walk.heights(), nodes)
     classes = nodes.classes if isinstance(nodes, Tagged) else (type(nodes),)
     return Tree(lay_out(lengths, starts[-1], entries, int(lengths.max(initial=0))), classes)
 

@@ -10,12 +10,13 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import core
 
 from functad.core import ELEMENTWISE, evaluate, rebind, trace, without_dead_code
 from functad.sparse._sharding import varying_alike
-from functad.tree import PyTree
+from functad.tree import PyTree, is_inexact
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,6 +25,21 @@ class Broadcast:
 
     full: jax.Array
     small: jax.Array
+
+
+class Zeros(Broadcast):
+    """Floats that are known to be zeros."""
+
+
+def makes_zeros(eqn: core.JaxprEqn) -> bool:
+    if eqn.primitive.name != "broadcast_in_dim" or not isinstance(eqn.invars[0], core.Literal):
+        return False
+    return is_inexact(eqn.invars[0].aval) and not np.any(eqn.invars[0].val)
+
+
+def zeros(eqn: core.JaxprEqn, inputs: Sequence[jax.Array]) -> Zeros:
+    (result,) = bind(eqn, inputs)
+    return Zeros(full(result), small(result))
 
 
 def full(x: Broadcast | jax.Array) -> jax.Array:

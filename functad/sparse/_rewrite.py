@@ -22,7 +22,7 @@ from jax.extend import core
 
 from functad.core import evaluate, located, rebind
 from functad.sparse import _broadcasts, _lookup, _view
-from functad.sparse._broadcasts import Broadcast, full, small
+from functad.sparse._broadcasts import Broadcast, Zeros, full, small
 from functad.sparse._sharding import placed, under
 from functad.sparse._view import View, is_view
 
@@ -89,6 +89,8 @@ class Rewrite:
                     corners.update(within(place, outcome[1]))
                     return outcome[0]
                 inputs = self.densify(eqn, inputs, eqn.invars)
+            if _broadcasts.makes_zeros(eqn):
+                return [_broadcasts.zeros(eqn, inputs)]
             # Under `vmap`, `cond` chooses between tables by a mask broadcast to their size.
             if eqn.outvars and getattr(eqn.outvars[0].aval, "dtype", None) == jnp.bool_:
                 return _broadcasts.bind(eqn, inputs)
@@ -115,7 +117,11 @@ class Rewrite:
                 return self._look_up(eqn, inputs, probes)
         view = None
         if name == "select_n":
-            view = _view.select(small(inputs[0]), inputs[1:])
+            cases = inputs[1:]
+            # A gate in a custom_jvp rule, as in `seq.fold`, chooses between a tangent and zeros.
+            if tangent := next((x for x in cases if is_view(x) and x.zero), None):
+                cases = [tangent.but(stopped=True) if isinstance(x, Zeros) else x for x in cases]
+            view = _view.select(small(inputs[0]), cases)
         elif name in _view.RULES:
             view = _view.RULES[name](eqn, *map(full, inputs))
         return view and ([view], {})

@@ -82,9 +82,11 @@ class View:
 
     def stop_unless(self, live: jax.Array | None, x: jax.Array) -> jax.Array:
         """`x`, through which gradients pass only where `live`, and nowhere if `stopped`."""
+        # A tangent must stay linear, since JAX cannot transpose `stop_gradient`.
+        stop = jnp.zeros_like if self.zero else lax.stop_gradient
         if self.stopped:
-            return lax.stop_gradient(x)
-        return x if live is None else jnp.where(live, x, lax.stop_gradient(x))
+            return stop(x)
+        return x if live is None else jnp.where(live, x, stop(x))
 
     def gated(self, live: jax.Array) -> "View | None":
         """The view, live only where `live` holds. `None` if that differs within the table."""

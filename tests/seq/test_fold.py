@@ -280,3 +280,19 @@ def test_a_plain_cycle_and_recursion_on_a_packed_tree_are_refused():
         embed(W, _cycle())
     with pytest.raises(TypeError, match=r"Use seq\.fold"):
         seq.map(lambda root: seq.map(lambda child: child.value, root.children), fd.pack(TREES))
+
+
+def test_a_table_that_the_nodes_look_up_has_a_gradient_of_rows():
+    def total(table, trees):
+        look_up = lambda x: table[jnp.int32(jnp.abs(x) * 5)]
+        own = lambda n: fd.match(
+            n.value > 0, {True: lambda _: look_up(n.value), ...: lambda _: 1.0}
+        )
+        cell = lambda n: jnp.sin(own(n) + seq.sum(n.children, initial=jnp.zeros(2)))
+        return seq.sum(seq.map(lambda root: seq.fold(cell, root, like=jnp.zeros(2)).sum(), trees))
+
+    table = jnp.linspace(0, 1, 60).reshape(30, 2)
+    rows = fd.jit(fd.grad(total, sparse=lambda table: table))(table, fd.pack(TREES))
+    expected = fd.grad(total)(table, TREES)
+    assert isinstance(rows, fd.Rows) and np.any(expected)
+    assert_close(rows.todense(), expected)
