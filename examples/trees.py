@@ -94,7 +94,7 @@ def bag_logits(net: Network, counts):
 
 def new_network(rng, inputs, width):
     def dense(inputs, outputs):
-        w = rng.normal(size=(inputs, outputs)) / math.sqrt(4 * inputs)
+        w = rng.normal(size=(inputs, outputs)) * math.sqrt(2 / inputs)
         return Dense(jnp.asarray(w, jnp.float32), jnp.zeros(outputs))
 
     return Network(dense(inputs, width), dense(width, width), dense(2 * WIDTH, len(Kind)))
@@ -149,7 +149,7 @@ def fit(name, logits, net, train, test, epochs):
         return seq.mean(seq.map(right, puzzles))
 
     batches = fd.batches(train, 64, seed=0)
-    rate = optax.cosine_onecycle_schedule(epochs * len(batches), 1e-2, pct_start=0.1)
+    rate = optax.cosine_onecycle_schedule(epochs * len(batches), 2e-2, pct_start=0.1)
     tx = fd.optimizer(optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate)))
     step, state, scores = fd.train_step(loss, tx), tx.init(net), []
     for _ in tqdm(range(epochs), desc=name, unit="epoch"):
@@ -170,7 +170,7 @@ def plot(scores, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=12)
+    parser.add_argument("--epochs", type=int, default=6)
     parser.add_argument("--files", type=int, default=60)
     parser.add_argument("--out", type=Path, default=Path("out"))
     args = parser.parse_args()

@@ -16,7 +16,7 @@ PROMISES = {
     "gauss_newton.py": [(r"after the fit: ([\d.]+)", 0.3, 0.55)],
     "trees.py": [
         (r"Tree network: held-out accuracy ([\d.]+)", 0.8, 1),
-        (r"Bag of nodes: held-out accuracy ([\d.]+)", 0.55, 0.8),
+        (r"Bag of nodes: held-out accuracy ([\d.]+)", 0.65, 0.85),
     ],
     "ratings.py": [(r"test RMSE ([\d.]+)", 0, 1.23)],
     "mri.py": [(r"held-out Dice ([\d.]+)", 0.92, 1)],
