@@ -3,6 +3,7 @@
 import gc
 import importlib.util
 import os
+import time
 
 import jax
 import jax.numpy as jnp
@@ -56,6 +57,22 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
-    # JAX's caches hold millions of objects, which Python would search for cycles again and again.
-    gc.freeze()
-    gc.set_threshold(50_000, 20, 100)
+    gc.freeze()  # What has been imported stays, so Python need not search it for cycles.
+
+
+@pytest.fixture(scope="session")
+def _cleared_at():
+    return [time.process_time()]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _bounded_memory(_cleared_at):
+    """JAX keeps over a megabyte for each compiled program, and the suite compiles thousands.
+
+    Files share many small programs, so the caches are not cleared after every one.
+    """
+    yield
+    if time.process_time() - _cleared_at[-1] > 120:
+        jax.clear_caches()
+        gc.collect()
+        _cleared_at.append(time.process_time())
