@@ -29,7 +29,7 @@ from functad.codegen._graph import (
 from functad.codegen._hoist import hoist
 from functad.codegen._products import Matrix
 from functad.codegen._program import CellProgram, instructions_of
-from functad.codegen._scalarize import check_type, inputs, scalarize
+from functad.codegen._scalarize import can_hold, check_type, inputs, scalarize
 from functad.codegen._values import (
     Each,
     Outer,
@@ -62,6 +62,7 @@ __all__ = [
     "Unsupported",
     "Value",
     "array",
+    "can_hold",
     "check_size",
     "check_type",
     "copy",

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
-from functad.codegen._scalarize import has_rule
+from functad.codegen._scalarize import can_hold, has_rule
 from functad.core import abstract, compat, evaluate, rebind, uses, within, without_dead_code
 
 _LARGE = 96
@@ -25,7 +25,7 @@ class Hoisted(NamedTuple):
 
 def hoist(jaxpr: core.ClosedJaxpr, num_shared: int) -> Hoisted | None:
     """Split a jaxpr whose first inputs are shared by all cells, if there is anything to move."""
-    closed = _inlined(jaxpr)
+    closed = _inlined(jaxpr, num_shared)
     inner = closed.jaxpr
     uniform = {*inner.constvars, *inner.invars[:num_shared]}
     movable, moved = [], set()
@@ -59,7 +59,11 @@ def _variables(atoms: Any) -> list[core.Var]:
 def _is_worth_moving(eqn: core.JaxprEqn) -> bool:
     if not all(map(has_rule, within(eqn))):
         return True
+    if eqn.primitive.name == "random_unwrap":
+        return True
     avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+    if not all(can_hold(x) for x in avals if _is_plain(x)):
+        return True
     # Computed integers are likely to be indices, which are cheapest as constants in the kernel.
     large = any(x.size >= _LARGE and x.dtype.kind in "fV" for x in avals if _is_plain(x))
     return large and eqn.primitive.name not in _FREE
@@ -69,13 +73,24 @@ def _is_plain(aval: Any) -> bool:
     return not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
 
 
-def _inlined(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
-    """The jaxpr without its calls of `jit`, each of which may mix shared values and others."""
+def _inlined(jaxpr: core.ClosedJaxpr, num_shared: int) -> core.ClosedJaxpr:
+    """The jaxpr without its calls of `jit`, each of which may mix shared values and others.
+
+    A shared random key is taken apart and put together again, so that a kernel gets its integers.
+    """
 
     def rule(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
         if eqn.primitive.name == "jit":
             return evaluate(eqn.params["jaxpr"], operands, rule)
         return rebind(eqn, operands)
 
-    traced = jax.make_jaxpr(lambda *xs: evaluate(jaxpr, xs, rule))(*map(abstract, jaxpr.in_avals))
+    def rebuilt(x: Any) -> Any:
+        if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+            return x
+        return jax.random.wrap_key_data(jax.random.key_data(x), impl=jax.random.key_impl(x))
+
+    def run(*xs: Any) -> list[Any]:
+        return evaluate(jaxpr, [*map(rebuilt, xs[:num_shared]), *xs[num_shared:]], rule)
+
+    traced = jax.make_jaxpr(run)(*map(abstract, jaxpr.in_avals))
     return without_dead_code(compat.closed(traced))

@@ -24,8 +24,12 @@ _DTYPES = {"bool", "float16", "bfloat16", "float32", "float64"} | {
 }
 
 
+def can_hold(aval: Any) -> bool:
+    return str(getattr(aval, "dtype", None)) in _DTYPES
+
+
 def check_type(aval: Any) -> None:
-    if str(getattr(aval, "dtype", None)) not in _DTYPES:
+    if not can_hold(aval):
         raise Unsupported(f"compiled kernels cannot hold a value of type {aval.str_short()}")
 
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functad.codegen import Graph, Value, check_size, check_type, dense, inputs, scalarize, table
+from functad.codegen import Graph, Value, can_hold, check_size, dense, inputs, scalarize, table
 from functad.core import abstract, evaluate, only, pull_back, without_dead_code
 from functad.kernels._cell import Cell
 
@@ -61,8 +61,10 @@ def _window(graph: Graph, op: str, number: int, aval: Any, radius: Sequence[int]
 
 
 def _inputs(graph: Graph, cell: Cell) -> list[Value]:
-    for aval in cell.shared_avals:
-        check_type(aval)
-    shared = [table(graph, i, aval) for i, aval in enumerate(cell.shared_avals)]
+    # One that a kernel cannot hold, such as a complex number, is refused only if it is read.
+    shared: list[Any] = [
+        table(graph, i, aval) if can_hold(aval) else None
+        for i, aval in enumerate(cell.shared_avals)
+    ]
     fields = [_window(graph, "field", i, a, cell.radius) for i, a in enumerate(cell.window_avals)]
     return [*shared, *fields]

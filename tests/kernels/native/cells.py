@@ -84,7 +84,11 @@ def convolution(p, w):
     return y.sum((0, 2)), pooled[1], lax.top_k(w[..., 0].ravel(), 2), lax.cumlogsumexp(w[1, 1])
 
 
+KEY = jax.random.key(7)
+
+
 def noise(p, w, seeds):
+    p *= jax.random.bernoulli(jax.random.fold_in(KEY, seeds[0])) + jnp.abs(jnp.exp(1j * p) + 1)
     first, second = jax.random.split(jax.random.fold_in(jax.random.key(seeds[1]), 3))
     return w[0] * jax.random.normal(first, (2,)) * p, jax.random.uniform(second) * w[2]
 
