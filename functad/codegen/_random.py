@@ -43,7 +43,7 @@ def threefry(k0: Node, k1: Node, x: Node, y: Node) -> tuple[Node, Node]:
     return x, y
 
 
-def _threefry(graph: Graph, eqn: Any, run: Run, args: list[Value]) -> list[np.ndarray]:
+def _threefry(graph: Graph, eqn: Any, run: Run, args: list[Value]) -> list[Any]:
     return list(np.frompyfunc(threefry, 4, 2)(*map(dense, args)))
 
 
@@ -56,7 +56,7 @@ def _counters(graph: Graph, eqn: Any, run: Run, args: list[Value]) -> list[np.nd
 
 
 def _keys(words: np.ndarray) -> np.ndarray:
-    return array(map(Key, words.reshape(-1, 2)), words.shape[:-1])
+    return np.fromiter(map(Key, words.reshape(-1, 2)), object).reshape(words.shape[:-1])
 
 
 def _unwrap(graph: Graph, eqn: Any, run: Run, args: list[Value]) -> np.ndarray:

@@ -230,6 +230,19 @@ class Code(ir.IRBuilder):
         size = (self.int(count) * start.dtype.itemsize).value
         self.invoke_named("llvm.memset.p0.i64", ir.VoidType(), start.address, I8(0), size, I1(0))
 
+    def plus(self, a: Value, b: Value) -> Value:
+        """The sum of floats. LLVM may fuse it with a product from `times`."""
+        return self.fadd(a, b, flags=["contract"])  # type: ignore
+
+    def times(self, a: Value, b: Value) -> Value:
+        return self.fmul(a, b, flags=["contract"])  # type: ignore
+
+    def prefetch(self, start: Pointer, count: Any) -> None:
+        """Ask for so many entries to be brought to the cache. The address need not be valid."""
+        for offset in range(0, count, LINE // start.dtype.itemsize):
+            address = (start + offset).address
+            self.invoke_named("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+
     def splat(self, scalar: Value, lanes: Any) -> Value:
         """A scalar in every lane."""
         if lanes is None:

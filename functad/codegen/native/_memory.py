@@ -77,7 +77,7 @@ def _read(at: Pointer, lanes: int | None) -> Value:
 def _write(at: Pointer, bits: Value, add: bool) -> None:
     if add:
         assert is_float(at.dtype) and held_as(at.dtype) == at.dtype
-        bits = at.code.fadd(_read(at, lanes_of(bits)), bits, flags=["contract"])
+        bits = at.code.plus(_read(at, lanes_of(bits)), bits)
     at.code.store(bits, at.address, align=at.dtype.itemsize)
 
 
@@ -114,7 +114,7 @@ def transposed(code: Code, rows: Sequence[Value]) -> list[Value]:
         inside = [pick % 4 + lanes * (pick // 4) for pick in picks]
         return code.shuffle(a, b, [block + i for block in range(0, lanes, 4) for i in inside])
 
-    halves = [[mix(*rows[i : i + 2], p) for i in (0, 2)] for p in ((0, 4, 1, 5), (2, 6, 3, 7))]
+    halves = [[mix(rows[i], rows[i + 1], p) for i in (0, 2)] for p in ((0, 4, 1, 5), (2, 6, 3, 7))]
     return [mix(a, b, picks) for a, b in halves for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
 

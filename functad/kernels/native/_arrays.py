@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -90,7 +90,7 @@ class Ring:
     def __init__(
         self,
         code: Code,
-        dtypes: Mapping[Hashable, np.dtype],
+        dtypes: Mapping[Any, np.dtype],
         depth: int,
         largest: Sequence[int],
         margin: Sequence[int],

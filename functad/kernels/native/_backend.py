@@ -90,8 +90,9 @@ def shape_of(prepared: Prepared, target: Target, row: int) -> Shape:
     nodes = CellProgram(job.program.outputs, job.program.sums).nodes()
     widest = max((held_as(node.dtype).itemsize for node in nodes if not node.uniform), default=4)
     lanes = target.vector_bytes // max(widest, 4)
-    # Two registers for each value halve the loads of a matrix's entries.
-    if any(node.op == "matmul" for node in nodes) and job.program.instructions() < 8000:
+    # Two registers for each value halve the cost of a short loop, and the loads of a matrix's
+    # entries. They also double the time to compile.
+    if job.program.instructions() < (1000 if any(n.op == "matmul" for n in nodes) else 150):
         lanes *= 2
     while lanes > row:
         lanes //= 2
@@ -110,7 +111,7 @@ class Native:
         found = self._run(self._all_shared(shared), fields, [])
         shapes = [self._grid(fields) + aval.shape for aval in cell.out_avals]
         return [
-            found[i].reshape(shape) if i in found else jnp.zeros(shape, aval.dtype)
+            found[i] if i in found else jnp.zeros(shape, aval.dtype)
             for i, (shape, aval) in enumerate(zip(shapes, cell.out_avals, strict=True))
         ]
 
@@ -124,8 +125,8 @@ class Native:
     ) -> list[Array | None]:
         every, count = self._all_shared(shared), len(shared)
         found = self._run(every, fields, cotangents)
-        for i, *_ in self.prepared.job.stored:
-            found[i] = jnp.pad(found[i], [(h, h) for h in (*self._halo(), 0)])
+        for i, _, channels, _ in self.prepared.job.stored if self.padded else ():
+            found[i] = jnp.pad(found[i], [(h, h) for h in self._halo()] + [(0, 0)] * len(channels))
         sums = [found.get(i) for i in range(count)]
         later = [found[i].astype(x.dtype) if i in found else None for i, x in enumerate(every)][
             count:
@@ -139,11 +140,7 @@ class Native:
             ]
         gradients = [*sums, *(found.get(len(every) + i) for i in range(len(fields)))]
         return [
-            None
-            if not want
-            else jnp.zeros_like(x)
-            if g is None
-            else g.reshape(x.shape).astype(x.dtype)
+            None if not want else jnp.zeros_like(x) if g is None else g.astype(x.dtype)
             for g, x, want in zip(gradients, [*shared, *fields], wanted, strict=True)
         ]
 
@@ -160,7 +157,7 @@ class Native:
     def _run(
         self, shared: Sequence[Array], fields: Sequence[Array], cotangents: Sequence[Any]
     ) -> dict[int, Array]:
-        """The job's results by their numbers. On the grid, all channels are one last axis."""
+        """The job's results by their numbers. In a loop, XLA would copy one that is reshaped."""
         cell, job = self.prepared.cell, self.prepared.job
         if not (job.stored or job.collected or job.sums):
             return {}
@@ -173,7 +170,9 @@ class Native:
             halo=np.maximum(job.reach, job.spread).tolist(),
             spread=job.spread,
             lanes=shape.lanes,
-            work=self.prepared.work * math.prod(grid) // shape.lanes,
+            work=self.prepared.work
+            * math.prod(grid)
+            // min(shape.lanes, shape.target.vector_bytes // 4),
             row_bytes=sums.size * sums.dtype.itemsize,
             clears=bool(job.collected or job.sums),
         )
@@ -187,8 +186,8 @@ class Native:
             *(self._operand(source, fields, cotangents) for source in job.sources),
         ]
         whole = fields[0].shape[: cell.ndim]
-        types = [ShapeDtypeStruct((*grid, len(r.nodes)), r.dtype) for r in job.stored]
-        types += [ShapeDtypeStruct((*whole, r.channels), r.dtype) for r in job.collected]
+        types = [ShapeDtypeStruct(grid + r.shape, r.dtype) for r in job.stored]
+        types += [ShapeDtypeStruct(whole + r.shape, r.dtype) for r in job.collected]
         types += [ShapeDtypeStruct((plan.rows, sums.size), sums.dtype)] if sums.size else []
         results = kernel(operands, types, tasks=plan.tasks, scratch=scratch, parallel=plan.parallel)
         found = {r.number: x for r, x in zip([*job.stored, *job.collected], results, strict=False)}

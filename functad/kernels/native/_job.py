@@ -45,6 +45,7 @@ class Stored(NamedTuple):
 
     number: int
     dtype: np.dtype
+    shape: tuple[int, ...]  # Of its channels.
     nodes: Sequence[Node]
 
 
@@ -53,7 +54,7 @@ class Collected(NamedTuple):
 
     number: int
     dtype: np.dtype  # At least 32 bits, since it is a sum.
-    channels: int
+    shape: tuple[int, ...]
     taps: dict[int, list[Tap]]
 
 
@@ -82,7 +83,9 @@ class Job:
 def forward(cell: Cell) -> Job:
     outputs = _scalarize.values(cell, STRUCTURES, "cpu")
     pairs = enumerate(zip(outputs, cell.out_avals, strict=True))
-    return _job(cell, [Stored(i, a.dtype, list(x.flat)) for i, (x, a) in pairs if x.size], [], {})
+    return _job(
+        cell, [Stored(i, a.dtype, a.shape, list(x.flat)) for i, (x, a) in pairs if x.size], [], {}
+    )
 
 
 def backward(cell: Cell, given: Sequence[bool], wanted: Sequence[bool]) -> Job:
@@ -93,8 +96,8 @@ def backward(cell: Cell, given: Sequence[bool], wanted: Sequence[bool]) -> Job:
             sums[i] = summands(value)
             continue
         aval = cell.jaxpr.in_avals[i]
-        channels = math.prod(aval.shape[cell.ndim :])
-        window = dense(value).reshape(*cell.window, channels)
+        shape = aval.shape[cell.ndim :]
+        window = dense(value).reshape(*cell.window, math.prod(shape))
         nonzero = {
             (in_3d(np.subtract(at[:-1], cell.radius).tolist(), 0), at[-1]): node
             for at, node in np.ndenumerate(window)
@@ -102,9 +105,9 @@ def backward(cell: Cell, given: Sequence[bool], wanted: Sequence[bool]) -> Job:
         }
         if any(any(offset) for offset, _ in nonzero):
             dtype = np.dtype(np.float64 if aval.dtype.itemsize == 8 else np.float32)
-            collected.append(Collected(i, dtype, channels, taps(nonzero)))
+            collected.append(Collected(i, dtype, shape, taps(nonzero)))
         elif nonzero:
-            stored.append(Stored(i, aval.dtype, list(window[cell.radius])))
+            stored.append(Stored(i, aval.dtype, shape, list(window[cell.radius])))
     return _job(cell, stored, collected, {i: terms for i, terms in sums.items() if terms})
 
 

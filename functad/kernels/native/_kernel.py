@@ -20,6 +20,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -46,7 +47,7 @@ from functad.kernels.native._cuts import Offset
 from functad.kernels.native._job import Collected, Job, Source, offset_of
 from functad.kernels.native._plan import MAX_TASKS, Plan
 
-_RINGS_BYTES = 320 * 1024  # They should stay in a core's own cache.
+_RINGS_BYTES = 448 * 1024  # They should stay in a core's own cache.
 _MAX_SCRATCH = 2**28
 _TABLES = 8  # Where the boundary tables start in the header.
 
@@ -149,7 +150,9 @@ class Writer:
             for s in job.sources
         }
         self.stored = [(r, array(r.dtype, len(r.nodes), False)) for r in job.stored]
-        self.collected = [(r, array(r.dtype, r.channels, True, job.spread)) for r in job.collected]
+        self.collected = [
+            (r, array(r.dtype, math.prod(r.shape), True, job.spread)) for r in job.collected
+        ]
 
     def _reserve_rings(self) -> None:
         code, job = self.code, self.job
@@ -303,7 +306,13 @@ class Writer:
         with self._rows(block, 0, 0) as y:
             rows = {s: array.block_row(block, z, y) for s, array in self.sources.items()}
             outs = [array.block_row(block, z, y) for _, array in self.stored]
+            soon = [(self.sources[s], z + job.reach[0] + 1) for s in job.staged]
+            soon += [(array, z - job.spread[0]) for _, array in self.collected]
+            ahead = [(array, array.block_row(block, plane, y)) for array, plane in soon]
             with self._vectors(block) as (x, repeated):
+                # Staging and collecting only move data, so their waits for memory belong here.
+                for array, row in ahead:
+                    code.prefetch(row + x * array.channels, lanes * array.channels)
                 here = y * self.fields.pitch + x
                 direct = {s: self.sources[s].cells(rows[s], x, lanes) for s in job.sources}
 
@@ -355,7 +364,7 @@ class Writer:
                 for x, fresh in self._copies(block):
                     values = [
                         load(buffered(c, x), width) if c in result.taps else zero
-                        for c in range(result.channels)
+                        for c in range(array.channels)
                     ]
                     values = [code.select(fresh, v, zero) for v in values] if fresh else values
                     array.cells(first, x, width).store(values, add=True)
@@ -374,11 +383,8 @@ class Writer:
             value = load(self.cuts.at(planes[dz], cut, cell, -dy, -dx), width)
             groups.setdefault(factor, []).append(value)
 
-        def add(a: Any, b: Any) -> Any:
-            return code.fadd(a, b, flags=["contract"])
-
         def scaled(factor: Node, values: list[Any]) -> Any:
             shared = code.splat(self.emitter.value(factor), width)
-            return code.fmul(total(values, add), shared, flags=["contract"])
+            return code.times(total(values, code.plus), shared)
 
-        return total([scaled(*group) for group in groups.items()], add)
+        return total([scaled(*group) for group in groups.items()], code.plus)

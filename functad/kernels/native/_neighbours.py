@@ -15,7 +15,7 @@ from functad.codegen import COMMUTATIVE, CellProgram, Node, instructions_of
 from functad.kernels.native._cuts import Offset
 
 _HALO = 1.2  # About how many more cells than a block has need a common value.
-_WORTHWHILE = 0.85
+_WORTHWHILE = 0.92
 
 
 class Common(NamedTuple):
@@ -41,25 +41,43 @@ class _Form(NamedTuple):
 def common_values(program: CellProgram, offset_of: Callable[[Node], Offset]) -> list[Common]:
     nodes = program.nodes()
     forms = _forms(nodes, offset_of)
+
+    def work(found: Sequence[Common]) -> float:
+        uses = frozenset(node for common in found for node in common.uses)
+        once = CellProgram([common.node for common in found]).work() + 2 * len(found)
+        return CellProgram(program.outputs, program.sums, uses).work() + _HALO * once
+
+    # Going back, a cell often needs all that it makes of a costly value, and each would be stored.
+    choices = [_choose(program, nodes, forms, cheapest) for cheapest in (1, 3)]
+    best = min(choices, key=work)
+    return best if best and work(best) < _WORTHWHILE * program.work() else []
+
+
+def _choose(
+    program: CellProgram, nodes: Sequence[Node], forms: dict[Node, _Form], cheapest: int
+) -> list[Common]:
+    """The largest expressions that pay, among those whose last step costs at least `cheapest`."""
     live = set(program.roots())
     live.update(root for node in nodes if node.op == "loop" for root in node.key.roots())
+
+    def pays(group: Sequence[Node]) -> bool:
+        node = group[0]
+        if node not in forms or node.op in ("pack", "matmul") or instructions_of(node) < cheapest:
+            return False
+        return (len(group) - _HALO) * forms[node].cost > 1.5 * len(group) + 3
+
     groups: list[list[Node]] = []
     # Nodes of one kind have one depth, and all their users are deeper.
     ordered = sorted(nodes, key=lambda n: (-n.depth, forms[n].kind if n in forms else -1))
-    for form, same in itertools.groupby(ordered, lambda n: forms[n].kind if n in forms else n):
+    for _, same in itertools.groupby(ordered, lambda n: forms[n].kind if n in forms else n):
         used = [node for node in same if node in live]
-        is_value = isinstance(form, int) and used and used[0].op not in ("pack", "matmul")
-        if is_value and (len(used) - _HALO) * forms[used[0]].cost > 1.5 * len(used) + 3:
+        if used and pays(used):
             groups.append(used)
         else:
             live.update(arg for node in used for arg in node.args)
     # A cheap step from values that the cell has anyway is not worth a ring.
     groups = [g for g in groups if instructions_of(g[0]) > 2 or not _has_operands(g, live)]
-    found = [_common(group, forms) for group in groups]
-    uses = frozenset(node for common in found for node in common.uses)
-    once = CellProgram([common.node for common in found]).work() + 2 * len(found)
-    work = CellProgram(program.outputs, program.sums, uses).work() + _HALO * once
-    return found if work < _WORTHWHILE * program.work() else []
+    return [_common(group, forms) for group in groups]
 
 
 def _has_operands(group: Sequence[Node], live: set[Node]) -> bool:
