@@ -127,22 +127,20 @@ class Native:
         found = self._run(every, fields, cotangents)
         for i, _, channels, _ in self.prepared.job.stored if self.padded else ():
             found[i] = jnp.pad(found[i], [(h, h) for h in self._halo()] + [(0, 0)] * len(channels))
-        sums = [found.get(i) for i in range(count)]
-        later = [found[i].astype(x.dtype) if i in found else None for i, x in enumerate(every)][
-            count:
-        ]
-        if any(x is not None for x in later):
+        gradients = [found.get(i) for i in range(len(every) + len(fields))]
+        of_hoisted = gradients[count : len(every)]
+        del gradients[count : len(every)]
+        if any(g is not None for g in of_hoisted):
             before = functools.partial(evaluate, self.prepared.before)
-            more = pull_back(before, shared, wanted[:count], later)
-            sums = [
-                b if a is None else a if b is None else a + b
-                for a, b in zip(sums, more, strict=True)
-            ]
-        gradients = [*sums, *(found.get(len(every) + i) for i in range(len(fields)))]
-        return [
-            None if not want else jnp.zeros_like(x) if g is None else g.astype(x.dtype)
-            for g, x, want in zip(gradients, [*shared, *fields], wanted, strict=True)
-        ]
+            for i, more in enumerate(pull_back(before, shared, wanted[:count], of_hoisted)):
+                if more is not None:
+                    gradients[i] = found[i] + more if i in found else more
+
+        def typed(gradient: Array | None, x: Array) -> Array:
+            return jnp.zeros_like(x) if gradient is None else gradient.astype(x.dtype)
+
+        inputs = zip(gradients, [*shared, *fields], wanted, strict=True)
+        return [typed(gradient, x) if want else None for gradient, x, want in inputs]
 
     def _all_shared(self, shared: Sequence[Array]) -> list[Array]:
         before = self.prepared.before
