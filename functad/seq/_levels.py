@@ -72,7 +72,7 @@ def shapes_for(nodes: PyTree, capacity: int) -> list[Shape]:
     width = min(round_up(capacity // _STEPS), _WIDEST)
     wide = shape(max(width, min(_NARROW, capacity)), at_least=1)
     narrow = shape(min(_NARROW, capacity), at_least=0)
-    worth_compiling = wide.width + sum(wide.capacities) > 4 * (_NARROW + sum(narrow.capacities))
+    worth_compiling = wide.width + sum(wide.capacities) > 3 * (_NARROW + sum(narrow.capacities))
     return [wide, narrow] if worth_compiling else [wide]
 
 
