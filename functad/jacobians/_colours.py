@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from functad.jacobians._facts import Pattern
+from functad.jacobians._facts import Pattern, dimensions
 
 
 class Colouring(NamedTuple):
@@ -52,9 +52,9 @@ def by_symmetry(pattern: Pattern) -> Colouring:
     Two columns that share row `i` may have one colour, if column `i` has a lower one. So of an
     entry and its mirror image, the one in the column of lower colour is always alone in its sum.
     """
-    starts = pattern.indptr.tolist()
-    colours = [-1] * pattern.shape[0]
-    in_row = [0] * pattern.shape[0]  # The colours that each row has so far.
+    starts = list(map(int, pattern.indptr))
+    colours = [-1] * dimensions(pattern)[0]
+    in_row = [0] * dimensions(pattern)[0]  # The colours that each row has so far.
     for column in np.argsort(-np.diff(pattern.indptr), kind="stable").tolist():
         rows = pattern.indices[starts[column] : starts[column + 1]].tolist()
         taken = in_row[column]
@@ -73,9 +73,9 @@ def by_symmetry(pattern: Pattern) -> Colouring:
 
 def _colour_rows(pattern: Pattern) -> np.ndarray:
     """Colours for the rows, such that no column has one twice."""
-    heights = np.bincount(pattern.indices, minlength=pattern.shape[1])
+    heights = np.bincount(pattern.indices, minlength=dimensions(pattern)[1])
     # The given order suits a grid. Elsewhere it is better to begin with the most crowded rows.
-    first = _greedy(pattern, np.arange(pattern.shape[0]))
+    first = _greedy(pattern, np.arange(dimensions(pattern)[0]))
     if first.max(initial=0) < max(1, heights.max(initial=0)):
         return first
     second = _greedy(pattern, np.argsort(-(pattern @ heights), kind="stable"))
@@ -83,10 +83,10 @@ def _colour_rows(pattern: Pattern) -> np.ndarray:
 
 
 def _greedy(pattern: Pattern, order: np.ndarray) -> np.ndarray:
-    starts = pattern.indptr.tolist()
+    starts = list(map(int, pattern.indptr))
     indices = pattern.indices
-    colours = [0] * pattern.shape[0]
-    in_column = [0] * pattern.shape[1]  # The colours that each column has so far.
+    colours = [0] * dimensions(pattern)[0]
+    in_column = [0] * dimensions(pattern)[1]  # The colours that each column has so far.
     for row in order.tolist():
         columns = indices[starts[row] : starts[row + 1]].tolist()
         taken = 0

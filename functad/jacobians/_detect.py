@@ -37,6 +37,7 @@ from functad.jacobians._facts import (
     PartlyKnown,
     Pattern,
     TooDense,
+    dimensions,
     either,
     empty,
     link,
@@ -306,7 +307,7 @@ def _joined_indices(eqn: core.JaxprEqn, facts: list[Fact]) -> PartlyKnown | None
 
 def _entry(stack: Fact, i: int, length: int) -> Fact:
     if isinstance(stack, Pattern):
-        size = stack.shape[0] // length
+        size = dimensions(stack)[0] // length
         return stack[i * size : (i + 1) * size]
     return Known(stack.value[i, ...], stack.rounded) if isinstance(stack, Known) else None
 

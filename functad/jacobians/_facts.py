@@ -50,6 +50,11 @@ def shape_of(atom: core.Var | core.Literal) -> Shape:
     return getattr(atom.aval, "shape", ())
 
 
+def dimensions(pattern: Pattern) -> tuple[int, int]:
+    """Its `shape`, which to a type checker may be `None`."""
+    return pattern.shape  # type: ignore
+
+
 def patterns(facts: Iterable[Fact]) -> list[Pattern]:
     return [fact for fact in facts if isinstance(fact, Pattern)]
 
@@ -68,13 +73,13 @@ def union(parts: Iterable[Pattern]) -> Pattern:
 
 
 def stacked(parts: Sequence[Pattern]) -> Pattern:
-    return parts[0] if len(parts) == 1 else sparse.vstack(parts, format="csr")
+    return parts[0] if len(parts) == 1 else sparse.vstack(parts, format="csr")  # type: ignore
 
 
 def take(pattern: Pattern, rows: np.ndarray) -> Pattern:
     """These rows, flattened. Row -1 is an entry that depends on nothing."""
     rows = rows.ravel()
-    count, seeds = pattern.shape
+    count, seeds = dimensions(pattern)
     indptr = np.append(pattern.indptr, pattern.indptr[-1:])
     if np.diff(indptr)[rows].sum(dtype=np.int64) >= 2**31:
         raise TooDense
@@ -115,7 +120,7 @@ def mix(pattern: Pattern, shape: Shape, axes: Iterable[int], result: Shape) -> P
 def on_everything(facts: Sequence[Fact], result: Shape) -> Pattern:
     """The pattern of a result whose entries depend on all entries of all these arrays."""
     whole = stacked(patterns(facts))
-    return mix(whole, whole.shape[:1], [0], (math.prod(result),))
+    return mix(whole, dimensions(whole)[:1], [0], (math.prod(result),))
 
 
 def either(a: Fact, b: Fact) -> Fact:

@@ -38,7 +38,7 @@ from functad.jacobians._colours import (
     fewest_possible,
 )
 from functad.jacobians._detect import find_pattern
-from functad.jacobians._facts import Pattern
+from functad.jacobians._facts import Pattern, dimensions
 from functad.transforms import fits_one_chunk, forward_pass, in_chunks, linearize
 from functad.tree import ravel, static_field
 
@@ -63,8 +63,8 @@ class _Indices:
     def __init__(self, pattern: Pattern) -> None:
         self._on_host = np.stack(coordinates(pattern), axis=1)
         self._on_device: Array | None = None
-        parts = np.zeros(0, np.float32), np.zeros((0, 2), np.int32)
-        blank = BCOO(parts, shape=pattern.shape, indices_sorted=True, unique_indices=True)
+        parts = jnp.zeros(0), jnp.zeros((0, 2), jnp.int32)
+        blank = BCOO(parts, shape=dimensions(pattern), indices_sorted=True, unique_indices=True)
         self.structure = jax.tree.structure(blank)  # To skip the constructor's checks at each call.
 
     def on_device(self) -> Array:
@@ -119,7 +119,7 @@ def make_plan(fun: Function, primals: list[Array], symmetric: bool = False) -> P
             colouring = by_symmetry(pattern)
         else:
             colouring = _cheaper_colouring(pattern, functools.partial(_has_reverse, fun, primals))
-    rows, columns = pattern.shape
+    rows, columns = dimensions(pattern)
     if spread_by and (colouring.size > _MANY_COLOURS or 4 * pattern.nnz > rows * columns):
         warn(
             f"The index of {spread_by.primitive.name} at {source_line(spread_by)} is traced, so "
@@ -169,7 +169,7 @@ def _cheaper_colouring(pattern: Pattern, has_reverse: Callable[[], bool]) -> Col
 
 
 def _is_symmetric(pattern: Pattern) -> bool:
-    return pattern.shape[0] == pattern.shape[1] and (pattern != pattern.T).nnz == 0
+    return dimensions(pattern)[0] == dimensions(pattern)[1] and (pattern != pattern.T).nnz == 0
 
 
 def _assemble(fun: Function, primals: list[Array], plan: Plan) -> Entries:
@@ -204,7 +204,7 @@ def _assemble(fun: Function, primals: list[Array], plan: Plan) -> Entries:
         seeds = [(own == np.arange(count)[:, None]).astype(x.dtype) for own, x in pairs]
         data = _entries(jax.vmap(along)(seeds), colouring)
     else:
-        data = _entries(*in_chunks(for_colour, count, None), colouring)
+        data = _entries(in_chunks(for_colour, count, None)[0], colouring)
     return Entries(data, _Indices(pattern))
 
 

@@ -5,10 +5,11 @@ itself says where each goes.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
@@ -20,6 +21,7 @@ from functad.jacobians._facts import (
     PartlyKnown,
     Pattern,
     Shape,
+    dimensions,
     link,
     merge,
     merge_along,
@@ -94,7 +96,7 @@ def compute(eqn: core.JaxprEqn, values: Sequence[Any]) -> list[Any]:
 
 
 def on_host(x: Any) -> Any:
-    return x if jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) else np.asarray(x)
+    return x if jnp.issubdtype(x.dtype, jax.dtypes.extended) else np.asarray(x)
 
 
 # For each operation that only moves entries, which operands it moves. The others are indices.
@@ -115,7 +117,7 @@ def _move(eqn: core.JaxprEqn, facts: list[Fact]) -> list[Pattern]:
     for i in range(len(facts))[MOVES[eqn.primitive.name]]:
         fact, shape = facts[i], shape_of(eqn.invars[i])
         if isinstance(fact, Pattern):
-            operands[i] = numbered(shape, sum(part.shape[0] for part in parts))
+            operands[i] = numbered(shape, sum(dimensions(part)[0] for part in parts))
             parts.append(fact)
         else:
             operands[i] = np.full(shape, -1, np.int32)
@@ -159,7 +161,7 @@ def _cumulative(eqn: core.JaxprEqn, facts: list[Fact]) -> list[Pattern]:
     (pattern,) = patterns(facts)
     reach = 1
     while reach < shape[axis]:  # Each round doubles how far back an entry sees.
-        pattern = pattern + link(lines[reach:], lines[:-reach], (lines.size,) * 2) @ pattern
+        pattern = pattern + link(lines[reach:], lines[:-reach], (lines.size, lines.size)) @ pattern
         reach *= 2
     return [pattern]
 
@@ -198,7 +200,7 @@ def _known_indices(fact: Fact, shape: Shape) -> tuple[np.ndarray, list[bool]]:
         return fact.value, [False] * shape[-1]
     if isinstance(fact, PartlyKnown):
         known = fact.known.reshape(-1, shape[-1]).all(axis=0)
-        return np.where(known, fact.value, 0), list(~known)
+        return np.where(known, fact.value, 0), [not flag for flag in np.ravel(known)]
     return np.zeros(shape, np.int32), [True] * shape[-1]
 
 
@@ -333,7 +335,7 @@ def _convolve(eqn: core.JaxprEqn, facts: list[Fact]) -> list[Pattern]:
             counts = counts & (fact.value.ravel()[entries] != 0)
     targets = np.where(counts, result[:, :, None], -1)
     sides = [(x, own) for x, own in zip(facts, factors, strict=True) if isinstance(x, Pattern)]
-    return [union(link(targets, own, (result.size, x.shape[0])) @ x for x, own in sides)]
+    return [union(link(targets, own, (result.size, dimensions(x)[0])) @ x for x, own in sides)]
 
 
 def _pool(eqn: core.JaxprEqn, facts: list[Fact]) -> list[Pattern]:
@@ -367,7 +369,7 @@ def dense(eqn: core.JaxprEqn, facts: list[Fact]) -> list[Pattern]:
 
 SCATTERS = ("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
 
-RULES: dict[str, Rule] = (
+RULES: Mapping[str, Rule] = (
     dict.fromkeys(ELEMENTWISE, _elementwise)
     | dict.fromkeys(MOVES, _move)
     | dict.fromkeys(SCATTERS, _scatter)
