@@ -76,7 +76,7 @@ class Collective:
 
 
 @dataclasses.dataclass(frozen=True)
-class ProbeAxis:
+class TrialAxis:
     """The axis name of a `vmap` that is traced only to see which values come out batched.
 
     Under it, a collective batches its columns if `columns` is true, and else its other results.
@@ -212,8 +212,8 @@ def _gradients(
 def _batch(
     axis: Any, operands: Sequence[jax.Array], dims: Sequence[int | None], *, op: Collective
 ) -> tuple[list[jax.Array], list[int | None]]:
-    if isinstance(axis.name, ProbeAxis):
-        return _probe(op, axis.name)
+    if isinstance(axis.name, TrialAxis):
+        return _trial(op, axis.name)
     batched = [dim is not None for dim in dims]
     operands = [
         x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(operands, dims, strict=True)
@@ -255,7 +255,7 @@ def _with_vmap_inside(op: Collective, axis: Any, mapped: list[bool]) -> Collecti
     return dataclasses.replace(op, run=run, out=out, tangent_of=None, takes_repeated=False)
 
 
-def _probe(op: Collective, axis: ProbeAxis) -> tuple[list[jax.Array], list[int | None]]:
+def _trial(op: Collective, axis: TrialAxis) -> tuple[list[jax.Array], list[int | None]]:
     dims = [0 if column == axis.columns else None for column in op.column_out]
     results = [jax.lax.empty(x.shape, x.dtype) for x in op.out]
     return [x if dim is None else x[None] for x, dim in zip(results, dims, strict=True)], dims

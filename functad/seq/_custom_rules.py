@@ -41,7 +41,7 @@ from functad.core import (
 )
 from functad.seq import _scope
 from functad.seq._batched import are_batched, report_batched
-from functad.seq._collective import Collective, ProbeAxis, by_slot, collective_p, sum_slots
+from functad.seq._collective import Collective, TrialAxis, by_slot, collective_p, sum_slots
 from functad.seq._columns import zero_unless
 from functad.tree import PyTree, is_inexact
 
@@ -120,12 +120,12 @@ def find_columns(
     A column is made from columns, and does not differ by slot. `vmap` can follow both properties
     through any primitive, so we trace one for each, and see what it batches.
     """
-    from_columns = _reached(rules, jaxpr, is_column, ProbeAxis(columns=True))
-    return from_columns and from_columns - _reached(rules, jaxpr, batched, ProbeAxis(columns=False))
+    from_columns = _reached(rules, jaxpr, is_column, TrialAxis(columns=True))
+    return from_columns and from_columns - _reached(rules, jaxpr, batched, TrialAxis(columns=False))
 
 
 def _reached(
-    rules: Rules, jaxpr: core.ClosedJaxpr, sources: Sequence[bool], axis: ProbeAxis
+    rules: Rules, jaxpr: core.ClosedJaxpr, sources: Sequence[bool], axis: TrialAxis
 ) -> set[core.Var]:
     reached: set[core.Var] = set()
 

@@ -60,7 +60,12 @@ def test_touched_rows_get_the_dense_update_and_others_stay(name):
         for a, b in zip(jax.tree.leaves(now), jax.tree.leaves(want), strict=True):
             np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6)
     made = table_sized(jax.make_jaxpr(step)(*now, np.array(ids)), now[0]["e"])
-    assert {q.primitive.name for q in made} <= {"scatter", "scatter-add", "jit", "functad_update_rows"}
+    assert {q.primitive.name for q in made} <= {
+        "scatter",
+        "scatter-add",
+        "jit",
+        "functad_update_rows",
+    }
 
 
 @pytest.mark.parametrize("levels", [4, N], ids=["most rows", "few rows"])
