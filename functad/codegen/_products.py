@@ -87,6 +87,14 @@ def _times_shared(graph: Graph, x: Value, weights: Value, dtype: np.dtype) -> np
     """`x.T @ weights`, with one `matmul` for each column of `x`."""
     if not isinstance(weights, View) or weights.memory.dtype != dtype:
         weights = _cast(weights, dtype)
+    else:
+        # Several axes that were merged have one stride only if they are in the memory's order.
+        rows, columns = (
+            np.argsort(at, kind="stable") for at in (weights.offsets[:, 0], weights.offsets[0])
+        )
+        if (np.diff(rows) < 0).any() or (np.diff(columns) < 0).any():
+            out = _times_shared(graph, dense(x)[rows], weights[np.ix_(rows, columns)], dtype)
+            return out[:, np.argsort(columns)]
     view, strides = in_memory(graph, weights)
     key = Matrix(view.shape[1], *strides)
     start = view.base + int(view.offsets[0, 0])

@@ -14,7 +14,7 @@ _INSTRUCTIONS = {**dict.fromkeys(LIBRARY, 20), "floor": 1, "ceil": 1, "sqrt": 5,
 
 def instructions_of(node: Node) -> int:
     """About what a node costs, in simple instructions."""
-    return _INSTRUCTIONS.get(node.op, 1)
+    return len(node.args) if node.op == "pack" else _INSTRUCTIONS.get(node.op, 1)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

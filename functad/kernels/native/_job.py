@@ -19,7 +19,7 @@ from functad.kernels.native._neighbours import Common, common_values
 
 T = TypeVar("T")
 
-MAX_INSTRUCTIONS = 30_000  # LLVM takes about a second for each 10,000.
+MAX_INSTRUCTIONS = 15_000  # So many take about five seconds to compile.
 
 
 def in_3d(values: Sequence[T], missing: T) -> tuple[T, T, T]:

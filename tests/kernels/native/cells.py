@@ -64,6 +64,11 @@ def flat_weights(p, w):
     )
 
 
+def permuted(p, w):
+    """The axes that are summed over, and those kept, are in another order than the weights'."""
+    return jnp.tanh(jnp.einsum("ijc,jcidk->kd", w, p[:, ::-1]))
+
+
 def layers(p, w):
     return lax.scan(lambda h, matrix: (jnp.tanh(h @ matrix), None), w.ravel(), p)[0][:2]
 
@@ -129,6 +134,7 @@ CELLS = {
         ),
     ),
     "flat weights": (flat_weights, (1,), (normal(130), normal(19, 5))),
+    "permuted": (permuted, (1, 1), (normal(3, 2, 3, 3, 2) / 3, normal(2, 9, 2))),
     "layers": (layers, (1,), (normal(3, 12, 12) / 3, normal(17, 4))),
     "recurrent": (
         recurrent,
