@@ -80,7 +80,10 @@ def cond(graph: Graph, eqn: Any, run: Run, args: Sequence[Value]) -> list[Value]
     if which.op == "const":
         return run(branches[int(which.key)], args[1:])
     choose = RULES["select_n"]
-    results = [[dense(x) for x in run(branch, args[1:])] for branch in branches]
+    results = []
+    for number, branch in enumerate(branches):
+        with graph.only_if(which.eq(number)):
+            results.append([dense(x) for x in run(branch, args[1:])])
     return [
         array(
             (choose(which, *nodes) for nodes in zip(*(x.flat for x in cases), strict=True)),
@@ -147,9 +150,14 @@ def while_loop(graph: Graph, eqn: Any, run: Run, args: Sequence[Value]) -> list[
     def body(carry: Sequence[Value]) -> list[Value]:
         return run(eqn.params["body_jaxpr"], [*args[first:second], *carry])
 
+    def step(_: Node, carry: Sequence[Value]) -> _Step:
+        # In a branch that a cell does not take, or a step past its last, this loop may never end.
+        with graph.only_if(going(carry).item()):
+            return _Step(body(carry), (), graph.wanted)
+
     carry = list(args[second:])
     if "loop" in graph.keep and not going(carry).shape:  # It has a shape under `vmap`.
-        return _rolled(graph, None, carry, lambda _, c: _Step(body(c), (), going(c).item()))[1]
+        return _rolled(graph, None, carry, step)[1]
     for _ in range(_MAX_TRIPS):
         go = going(carry)
         if all(node.equals(False) for node in go.flat):

@@ -47,12 +47,23 @@ def multiply(x: Node, y: Node, *, out_dtype: Any = None, **_: Any) -> Node:
 
 
 def maximum(x: Node, y: Node) -> Node:
-    # A select, because the GPU's own `max` drops a NaN where JAX's keeps it.
-    return (less(y, x) | is_nan(x)).select(x, y)
+    # A select, because a processor's own `max` drops a NaN where JAX's keeps it.
+    x, y = (y, x) if x.op == "const" else (x, y)
+    return _with_zero_sign(x, y, (less(y, x) | is_nan(x)).select(x, y), "and")
 
 
 def minimum(x: Node, y: Node) -> Node:
-    return (less(x, y) | is_nan(x)).select(x, y)
+    x, y = (y, x) if x.op == "const" else (x, y)
+    return _with_zero_sign(x, y, (less(x, y) | is_nan(x)).select(x, y), "or")
+
+
+def _with_zero_sign(x: Node, y: Node, chosen: Node, op: str) -> Node:
+    """`chosen` is `y` in a tie. But -0 is less than 0, so then `op` must combine their signs."""
+    if not is_float(x.dtype) or (y.op == "const" and (y.key or np.signbit(y.key) == (op == "or"))):
+        return chosen
+    graph, whole = x.graph, np.dtype(f"int{8 * x.dtype.itemsize}")
+    a, b = (graph.apply("bitcast", z, dtype=whole) for z in (x, y))
+    return x.eq(y).select(graph.apply("bitcast", a.apply(op, b), dtype=x.dtype), chosen)
 
 
 def _divide(x: Node, y: Node) -> Node:

@@ -10,9 +10,10 @@ A node is one number of one cell. Besides arithmetic and the inputs that a drive
 Nothing has a side effect, so a target may compute the nodes in any order that puts operands first.
 """
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -155,6 +156,17 @@ class Graph:
         self.strong_zeros = strong_zeros
         self.keep = keep
         self.platform = platform
+        self.wanted: Node | None = None  # Whether a cell uses the results now being made.
+
+    @contextlib.contextmanager
+    def only_if(self, condition: Node) -> Iterator[None]:
+        """Mark nodes whose results are thrown away unless `condition` holds."""
+        before = self.wanted
+        self.wanted = condition if before is None else before & condition
+        try:
+            yield
+        finally:
+            self.wanted = before
 
     def node(self, op: str, dtype: Any, key: Any = None, args: tuple[Node, ...] = ()) -> Node:
         # Constants go by their bits: 0.0 is not -0.0, and NaN is NaN.

@@ -88,6 +88,28 @@ def test_wild_indices_touch_nothing_outside(small_guarded_blocks):
     assert gradient.shape == (40,)
 
 
+def test_a_loop_does_not_run_where_its_result_is_not_used():
+    def cell(p, w):
+        def steps(dt):
+            return jax.lax.while_loop(lambda t: t < 1, lambda t: t + dt, 0.0)
+
+        return [jax.lax.cond(dt > 0, steps, lambda _: -1.0, dt) for dt in (p, w[0])]
+
+    shared, own = fd.stencil(cell, radius=(0,), backend="native")(0.0, jnp.array([0, 0.75, -1]))
+    assert (shared.tolist(), own.tolist()) == ([-1, -1, -1], [-1, 1.5, -1])
+
+
+def test_the_larger_and_the_smaller_keep_nan_and_the_sign_of_zero():
+    def cell(_, a, b):
+        pairs = [(a[0], b[0]), (a[0], 0.0), (0.0, a[0]), (a[0], -0.0), (np.nan, a[0]), (1.0, a[0])]
+        return jnp.stack([f(x, y) for x, y in pairs for f in (jnp.maximum, jnp.minimum)])
+
+    a, b = (x.ravel() for x in np.meshgrid(*[np.float32([0, -0.0, 1, -1, np.nan])] * 2))
+    got = fd.stencil(cell, radius=(0,), backend="native")(None, a, b)
+    want = plain(cell, (0,))(None, a, b)
+    np.testing.assert_array_equal(1 / got, 1 / want)
+
+
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float64])
 def test_other_floats(dtype):
     cell, radius, args = CELLS["automaton"]
