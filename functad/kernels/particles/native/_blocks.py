@@ -30,7 +30,7 @@ class Cut(NamedTuple):
 
     axis: int
     width: int
-    count: int
+    parts: int
 
 
 def _cuts(spec: Transfer, most: int) -> tuple[Cut, ...]:
@@ -62,7 +62,7 @@ class Blocks:
 
     @property
     def total(self) -> int:
-        return math.prod(cut.count for cut in self.cuts)
+        return math.prod(cut.parts for cut in self.cuts)
 
     @property
     def colours(self) -> int:
@@ -83,10 +83,10 @@ class Blocks:
         block = colour.code.int(0)
         stride = 1
         for cut in reversed(self.cuts):
-            block += (index % (cut.count // 2) * 2 + colour % 2) * stride
-            index //= cut.count // 2
+            block += (index % (cut.parts // 2) * 2 + colour % 2) * stride
+            index //= cut.parts // 2
             colour //= 2
-            stride *= cut.count
+            stride *= cut.parts
         return block
 
     def holding(self, corner: Pointer) -> Int:
