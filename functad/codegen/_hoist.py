@@ -7,6 +7,7 @@ large arrays, such as normalising weights, and operations that the compiler lack
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 
 from functad.codegen._scalarize import can_hold, has_rule
@@ -61,7 +62,7 @@ def _is_worth_moving(eqn: core.JaxprEqn) -> bool:
         return True
     if eqn.primitive.name == "random_unwrap":
         return True
-    avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+    avals: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
     if not all(can_hold(x) for x in avals if _is_plain(x)):
         return True
     # Computed integers are likely to be indices, which are cheapest as constants in the kernel.
@@ -70,7 +71,7 @@ def _is_worth_moving(eqn: core.JaxprEqn) -> bool:
 
 
 def _is_plain(aval: Any) -> bool:
-    return not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
+    return not jnp.issubdtype(aval.dtype, jax.dtypes.extended)
 
 
 def _inlined(jaxpr: core.ClosedJaxpr, num_shared: int) -> core.ClosedJaxpr:
@@ -85,7 +86,7 @@ def _inlined(jaxpr: core.ClosedJaxpr, num_shared: int) -> core.ClosedJaxpr:
         return rebind(eqn, operands)
 
     def rebuilt(x: Any) -> Any:
-        if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+        if not jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
             return x
         return jax.random.wrap_key_data(jax.random.key_data(x), impl=jax.random.key_impl(x))
 

@@ -237,12 +237,6 @@ class Code(ir.IRBuilder):
     def times(self, a: Value, b: Value) -> Value:
         return self.fmul(a, b, flags=["contract"])  # type: ignore
 
-    def prefetch(self, start: Pointer, count: Any) -> None:
-        """Ask for so many entries to be brought to the cache. The address need not be valid."""
-        for offset in range(0, count, LINE // start.dtype.itemsize):
-            address = (start + offset).address
-            self.invoke_named("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
-
     def splat(self, scalar: Value, lanes: Any) -> Value:
         """A scalar in every lane."""
         if lanes is None:

@@ -38,6 +38,7 @@ from functad.codegen.native import (
     constant,
     held_as,
     load,
+    prefetch,
     round_up,
     store,
 )
@@ -312,7 +313,7 @@ class Writer:
             with self._vectors(block) as (x, repeated):
                 # Staging and collecting only move data, so their waits for memory belong here.
                 for array, row in ahead:
-                    code.prefetch(row + x * array.channels, lanes * array.channels)
+                    prefetch(row + x * array.channels, round_up(lanes * array.channels, 16))
                 here = y * self.fields.pitch + x
                 direct = {s: self.sources[s].cells(rows[s], x, lanes) for s in job.sources}
 
