@@ -45,6 +45,10 @@ class Unsupported(NotImplementedError):
     """A backend cannot compile this cell. The message names the operation or the size."""
 
 
+class TooLarge(Unsupported):
+    """It has only operations that the compiler knows, but too many."""
+
+
 def is_float(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
 
@@ -258,8 +262,8 @@ def lacking(what: str, eqn: Any) -> Unsupported:
     return Unsupported(f"compiled kernels lack {what}" + (f", at {line}" if line else ""))
 
 
-def too_large(what: str) -> Unsupported:
-    return Unsupported(f"the function is too large: it needs {what}. Split it into smaller ones")
+def too_large(what: str) -> TooLarge:
+    return TooLarge(f"the function is too large: it needs {what}. Split it into smaller ones")
 
 
 def needed(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:

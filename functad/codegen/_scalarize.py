@@ -17,7 +17,7 @@ from functad.codegen import _control, _elementwise, _indexing, _linalg, _product
 from functad.codegen._elementwise import add, equal, is_nan, less, maximum, minimum, multiply
 from functad.codegen._graph import BOOL, Graph, Node, Unsupported, array, lacking, total
 from functad.codegen._values import Terms, Value, View, check_size, dense, moved, plus
-from functad.core import Composite, compat, evaluate, expansion, located
+from functad.core import compat, evaluate, expansion, has_expansion, located
 
 _DTYPES = {"bool", "float16", "bfloat16", "float32", "float64"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
@@ -34,7 +34,7 @@ def check_type(aval: Any) -> None:
 
 
 def has_rule(eqn: Any) -> bool:
-    if isinstance(eqn.primitive, Composite):
+    if has_expansion(eqn):
         return True
     name = eqn.primitive.name
     return name in _RULES or name in _MOVES or name in _ANY_FORM
@@ -60,7 +60,7 @@ def scalarize(graph: Graph, jaxpr: Any, args: Sequence[Value], caller: Any = Non
 
     def rule(eqn: Any, operands: list[Any]) -> list[Value]:
         eqn = eqn if caller is None else located(eqn, caller)
-        if isinstance(eqn.primitive, Composite):
+        if has_expansion(eqn):
             return scalarize(graph, expansion(eqn), operands, eqn)
         if not has_rule(eqn):
             raise lacking(f"the operation `{eqn.primitive.name}`", eqn)

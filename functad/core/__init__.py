@@ -2,7 +2,7 @@
 
 from functad.core import _compat as compat
 from functad.core._batching import AxisData, batch_flat, batch_through, to_front
-from functad.core._composite import Composite, compiled, expansion
+from functad.core._composite import Composite, compiled, expansion, has_expansion
 from functad.core._derivatives import (
     Flags,
     Flat,
@@ -90,6 +90,7 @@ __all__ = [
     "fill",
     "function_name",
     "gate",
+    "has_expansion",
     "has_linear_rule",
     "has_narrow",
     "is_custom",

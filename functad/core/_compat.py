@@ -45,6 +45,14 @@ def is_batched(x: object) -> bool:
     return getattr(x, "batch_dim", None) is not None
 
 
+def expand_function(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
+    """What newer releases turn an equation into, for one of their "hijax" primitives.
+
+    Some functions of `jax.numpy`, such as `searchsorted`, stay one equation there until lowering.
+    """
+    return eqn.primitive.to_lojax if eqn.primitive.name == "call_hi_primitive" else None
+
+
 def def_dce_rule(
     primitive: core.Primitive, rule: Callable[[list[bool], core.JaxprEqn], Any]
 ) -> None:

@@ -8,6 +8,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import mlir
 
+from functad.core import _compat as compat
 from functad.core._program import Program
 
 
@@ -44,8 +45,14 @@ class Composite(core.Primitive):
         mlir.register_lowering(self, mlir.lower_fun(expand))
 
 
+def has_expansion(eqn: core.JaxprEqn) -> bool:
+    return isinstance(eqn.primitive, Composite) or compat.expand_function(eqn) is not None
+
+
 def expansion(eqn: core.JaxprEqn) -> core.ClosedJaxpr:
-    """What an equation of a `Composite` computes, from the same operands."""
-    assert isinstance(eqn.primitive, Composite)
-    expand = functools.partial(eqn.primitive.expand, **eqn.params)
+    """What an equation of a `Composite`, or of such a primitive of JAX's, computes."""
+    ours = eqn.primitive.expand if isinstance(eqn.primitive, Composite) else None
+    function = ours or compat.expand_function(eqn)
+    assert function is not None
+    expand = functools.partial(function, **eqn.params)
     return jax.make_jaxpr(expand)(*(atom.aval for atom in eqn.invars))

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from functad.codegen import Unsupported
+from functad.codegen import TooLarge, Unsupported
 from functad.core import draws_by_batch, fill, only, warn
 from functad.kernels._cell import Cell, is_symbolic
 from functad.kernels._halos import Cropped
@@ -115,7 +115,10 @@ def refuse_or_warn(spec: Pass, platform: str, error: Unsupported) -> None:
     cause = f"{compiler} cannot compile this stencil: {str(error).rstrip('.')}."
     if spec.backend != "auto":
         raise Unsupported(f'{cause} Use backend="auto" or "xla", or change the cell.') from error
-    warn(f'{cause} It runs on XLA instead; pass backend="xla" to silence this warning.')
+    # On a CPU, XLA is a usual place for a cell with an FFT, say. But a user who widens a cell by a
+    # little should learn why it got slower.
+    if platform != "cpu" or isinstance(error, TooLarge):
+        warn(f'{cause} It runs on XLA instead; pass backend="xla" to silence this warning.')
 
 
 def _map(spec: Pass, backend: Any, together: int, *operands: Any) -> list[Any]:

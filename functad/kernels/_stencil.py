@@ -55,7 +55,7 @@ def stencil(
             "edge", "reflect", "symmetric" and "wrap". A tuple has one entry a grid axis, each a
             rule or a `(low, high)` pair of rules. A list has one rule or tuple a field argument.
         backend: "auto" is "native" (machine code) on a CPU, "pallas" on a GPU that supports it,
-            and "xla" elsewhere or, with a warning, for a cell that those cannot compile. On a CPU,
+            and "xla" elsewhere or for a cell that those cannot compile. On a CPU,
             "pallas" runs the GPU kernels in an interpreter, which is slow.
 
     >>> @fd.stencil(radius=(1,), boundary="edge")

@@ -61,7 +61,7 @@ def _numbers_in(key: PyTree) -> list[jax.Array]:
     """The parts of a sort key, the most significant first."""
     if isinstance(key, tuple) and key:
         return [number for part in key for number in _numbers_in(part)]
-    is_scalar = _forms.is_array(key) and not jnp.shape(key)
+    is_scalar = _forms.is_array(key) and getattr(key, "shape", None) == ()
     if not (is_scalar or type(key) in (bool, int, float) or isinstance(key, np.number | np.bool_)):
         raise TypeError(
             f"seq.sort compares numbers or tuples of numbers, but got {describe(key)}. "

@@ -199,19 +199,17 @@ def test_integers_that_a_cell_closes_over_are_constant_indices(modules):
     assert all("item" not in str(job.program) for job, _ in modules)
 
 
-@pytest.mark.parametrize(
-    ("cell", "cause"),
-    [
-        (lambda _, w: jax.lax.digamma(w[1] ** 2), r"`digamma`, at .*test_native.py"),
-        (lambda _, w: jnp.sin(w[1] * jnp.arange(3000)).mean(), "too large.*instructions"),
-    ],
-)
-def test_a_cell_that_cannot_be_compiled_falls_back_and_says_why(cell, cause):
-    x = normal(5)
-    with pytest.warns(UserWarning, match=f'{cause}.*backend="xla"') as caught:
+def test_a_cell_that_is_too_large_falls_back_and_says_why():
+    cell, x = lambda _, w: jnp.sin(w[1] * jnp.arange(1000)).mean(), normal(5)
+    with pytest.warns(UserWarning, match='too large.*instructions.*backend="xla"') as caught:
         assert_close(fd.stencil(cell, radius=(1,))(None, x), plain(cell, (1,))(None, x), 1e-3)
     assert caught[0].filename == __file__
-    with pytest.raises(Unsupported, match=cause):
+
+
+def test_an_operation_that_the_compiler_lacks_is_left_to_xla_or_named():
+    cell, x = lambda _, w: jax.lax.digamma(w[1] ** 2), normal(5)
+    assert_close(fd.stencil(cell, radius=(1,))(None, x), plain(cell, (1,))(None, x))
+    with pytest.raises(Unsupported, match=r"`digamma`, at .*test_native.py"):
         fd.stencil(cell, radius=(1,), backend="native")(None, x)
 
 
