@@ -29,7 +29,7 @@ class Visit:
 
 def main():
     rng = np.random.default_rng(0)
-    offsets = np.append(0, np.cumsum(rng.geometric(1 / 4, ROWS) - 1))
+    offsets = np.pad(np.cumsum(rng.geometric(1 / 4, ROWS) - 1), (1, 0))
     kinds = rng.integers(len(Kind), size=offsets[-1], dtype=np.int8)
     prices = rng.random(offsets[-1])
     names = pa.DictionaryArray.from_arrays(kinds, [kind.name for kind in Kind])

@@ -15,7 +15,7 @@ import numpy as np
 
 from functad.codegen import _control, _elementwise, _indexing, _linalg, _products, _random, _windows
 from functad.codegen._elementwise import add, equal, is_nan, less, maximum, minimum, multiply
-from functad.codegen._graph import BOOL, Graph, Node, Unsupported, array, lacking, total
+from functad.codegen._graph import BOOL, Graph, Node, Unsupported, array, is_float, lacking, total
 from functad.codegen._values import Terms, Value, View, check_size, dense, moved, plus
 from functad.core import compat, evaluate, expansion, has_expansion, located
 
@@ -188,9 +188,12 @@ def _sort(graph: Graph, eqn: Any, *xs: np.ndarray) -> list[np.ndarray]:
 def _top_k(graph: Graph, eqn: Any, x: np.ndarray) -> list[np.ndarray]:
     axis = eqn.params.get("axis", -1)
     places = array((graph.const(at[axis]) for at in np.ndindex(x.shape)), x.shape)
+    keys = [x]
+    if is_float(eqn.invars[0].aval.dtype):  # Unlike `sort`, it ranks 0.0 above -0.0.
+        keys.append(array((v.like(1) / v for v in x.flat), x.shape))
     # Sorted backwards and then reversed, so that the first of equal entries comes first.
-    rising = _sorted(graph, [np.flip(x, axis), np.flip(places, axis)], axis, 1)
-    return [np.flip(y, axis).take(range(eqn.params["k"]), axis) for y in rising]
+    rising = _sorted(graph, [np.flip(y, axis) for y in (*keys, places)], axis, len(keys))
+    return [np.flip(rising[i], axis).take(range(eqn.params["k"]), axis) for i in (0, -1)]
 
 
 def _sorted(graph: Graph, xs: Sequence[np.ndarray], axis: int, num_keys: int) -> list[np.ndarray]:

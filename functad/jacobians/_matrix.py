@@ -125,7 +125,8 @@ def make_plan(fun: Function, primals: list[Array], symmetric: bool = False) -> P
             f"The index of {spread_by.primitive.name} at {source_line(spread_by)} is traced, so "
             f"the pattern must hold for every value of it. It has {pattern.nnz:,} of the {rows:,} "
             f"x {columns:,} entries, and takes {colouring.size:,} sweeps. If the indices (or the "
-            "lengths of a Ragged) are fixed, compute them beforehand, and close over them."
+            "lengths of a Ragged) are fixed, compute them beforehand, and close over them. Those "
+            "of a sort or an argmax change with the values, so there the pattern cannot be sparser."
         )
     return Plan(pattern, colouring)
 

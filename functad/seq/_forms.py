@@ -13,7 +13,6 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.core
-import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 from jax.typing import ArrayLike
@@ -27,11 +26,8 @@ from functad.seq._columns import (
     Index,
     Lists,
     as_one,
-    at,
     cut_out,
-    is_key,
     join,
-    map_columns,
     one_list,
     span,
 )
@@ -216,17 +212,3 @@ def alone(form: Form) -> Lists:
     if isinstance(form, InnerList):
         return read(form, lambda: cut_out(form.lists, form.item))
     return form
-
-
-def element(lists: Lists, slot: ArrayLike, in_range: ArrayLike = True) -> PyTree:
-    """The element in a slot, or what `jnp.take` fills in if the slot is not `in_range`."""
-
-    def column(x: Array) -> jax.Array:
-        if is_key(x):  # There is no key to fill in.
-            return at(x, slot)
-        return jnp.asarray(x).at[jnp.where(in_range, slot, lists.capacity)].get(mode="fill")
-
-    def inner_list(inner: Lists) -> Ragged:
-        return ragged(cut_out(inner, jnp.where(in_range, slot, -1)))
-
-    return map_columns(lists.values, column, inner_list)

@@ -27,11 +27,11 @@ class Level(NamedTuple):
     def squares(self) -> np.ndarray:
         """The sum of the squared lengths of each item's lists."""
         totals = np.cumsum(np.square(np.asarray(self.lists.lengths, np.int64)))
-        return np.diff(np.append(0, totals)[self.bounds])
+        return np.diff(np.pad(totals, (1, 0))[self.bounds])
 
     def longest(self) -> np.ndarray:
         """The length of each item's longest list."""
-        lengths = np.append(self.lists.lengths[: self.bounds[-1]], 0)
+        lengths = np.pad(self.lists.lengths[: self.bounds[-1]], (0, 1))
         return np.where(np.diff(self.bounds), np.maximum.reduceat(lengths, self.bounds[:-1]), 0)
 
 

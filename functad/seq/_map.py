@@ -60,7 +60,15 @@ from functad.seq._collective import Collective, refuse_batched_columns
 from functad.seq._columns import Array, Lists, arange, at, is_lists, join, map_columns, zero_unless
 from functad.seq._forms import AnyList, Form
 from functad.seq._purity import trace_pure
-from functad.seq._ragged import InnerList, Ragged, contents, is_ragged, ragged
+from functad.seq._ragged import (
+    InnerList,
+    Ragged,
+    contents,
+    element,
+    element_of_row,
+    is_ragged,
+    ragged,
+)
 from functad.seq._repeated import Repeated, for_elements
 from functad.seq._slots import Body, run_slots
 from functad.seq._values import lift
@@ -128,6 +136,10 @@ class Inner(Ragged, Whole):
     @_leaves.setter
     def _leaves(self, leaves: Sequence[jax.Array]) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
         self._held = leaves
+
+    def _first(self) -> PyTree:
+        xs = unwrap(self)
+        return _forms.read(xs, lambda: element_of_row(xs.lists, xs.item, 0))
 
     def _map(self, fn: Callable[..., PyTree], *rest: PyTree) -> AnyList:
         """`fd.tree.map` goes to the leaves of each element."""
@@ -290,7 +302,7 @@ def _zero_padding(lists: Lists) -> Lists:
 
 
 def _elements(xs: AnyList) -> Sequence[PyTree]:
-    return [_forms.element(unwrap(xs), i) for i in range(len(xs))] if is_ragged(xs) else xs
+    return [element(unwrap(xs), i) for i in range(len(xs))] if is_ragged(xs) else xs
 
 
 def _check_all_empty(xss: Sequence[AnyList]) -> None:

@@ -11,11 +11,24 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from functad.seq import _scope
-from functad.seq._columns import Array, Lists, gather, is_lists, on_host
+from functad.seq._columns import (
+    Array,
+    Index,
+    Lists,
+    at,
+    cut_out,
+    gather,
+    is_key,
+    is_lists,
+    map_columns,
+    on_host,
+    span,
+)
 from functad.seq._from_columns import elements_of
 from functad.seq._from_lengths import from_lengths
 from functad.seq._values import OpaqueList
@@ -119,6 +132,10 @@ class Ragged(OpaqueList, Wrapped):
         columns = [f"{_short(show('', p))}: {describe(x)}" for p, x, layout in leaves if not layout]
         return f"Ragged({', '.join([f'length={length}', *columns])})"
 
+    def _first(self) -> PyTree:
+        """`seq.take(self, 0)`, for a packed tree, whose module this one is built on."""
+        return element_of_row(unwrap(self), np.int32(0), 0)
+
     def _advice(self) -> str:
         return (
             "This is a Ragged (as is a packed array whose first axis differs between items), not "
@@ -141,6 +158,27 @@ def is_ragged(x: object) -> bool:
 def ragged(lists: Lists) -> Ragged:
     first = _first_float(lists)
     return Ragged._of(*flatten(dataclasses.replace(lists, rank=first.rank if first else None)))
+
+
+def element(lists: Lists, slot: ArrayLike, in_range: ArrayLike = True) -> PyTree:
+    """The element in a slot, or what `jnp.take` fills in if the slot is not `in_range`."""
+
+    def column(x: Array) -> jax.Array:
+        if is_key(x):  # There is no key to fill in.
+            return at(x, slot)
+        return jnp.asarray(x).at[jnp.where(in_range, slot, lists.capacity)].get(mode="fill")
+
+    def inner_list(inner: Lists) -> Ragged:
+        return ragged(cut_out(inner, jnp.where(in_range, slot, -1)))
+
+    return map_columns(lists.values, column, inner_list)
+
+
+def element_of_row(lists: Lists, row: Index, index: ArrayLike) -> PyTree:
+    """An element of one of the lists. A negative index counts from that list's end."""
+    start, size = span(lists, row)
+    j = jnp.where(index < 0, size + index, index)
+    return element(lists, start + j, (j >= 0) & (j < size))
 
 
 def on_device(lists: Lists, sharding: jax.sharding.Sharding | None = None) -> Ragged:

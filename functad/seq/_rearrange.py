@@ -29,13 +29,12 @@ from functad.seq._columns import (
     map_columns,
     on_host,
     one_list,
-    span,
     zero_unless,
 )
 from functad.seq._concat import concatenate, join_arrays
 from functad.seq._forms import AnyList
 from functad.seq._map import in_place_of, map_lists
-from functad.seq._ragged import Ragged, is_ragged, known, on_device, ragged
+from functad.seq._ragged import Ragged, element_of_row, is_ragged, known, on_device, ragged
 from functad.seq._to_columns import columns_of
 from functad.seq._values import Code, Text
 from functad.seq._zip import zipped
@@ -83,13 +82,9 @@ def take(xs: AnyList, i: PyTree) -> PyTree:
     if _forms.is_array(xs) and size != 0:
         return as_array(xs, "xs").at[index].get(mode="fill")
     form = _forms.form_of(xs, "seq.take")
-
-    def own_element() -> PyTree:
-        start, size = span(_forms.lists_of(form), _forms.row_of(form))
-        j = jnp.where(index < 0, size + index, index)
-        return _forms.element(_forms.lists_of(form), start + j, (j >= 0) & (j < size))
-
-    return _forms.read(form, own_element)
+    return _forms.read(
+        form, lambda: element_of_row(_forms.lists_of(form), _forms.row_of(form), index)
+    )
 
 
 def _take_each(xs: AnyList, indices: AnyList) -> AnyList:

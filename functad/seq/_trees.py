@@ -49,9 +49,7 @@ class Tree(Opaque):
 
     def _root(self) -> PyTree:
         """The root node, whose children are links."""
-        from functad.seq._rearrange import take  # That module is built on this one.
-
-        root = take(self._entries, 0).node
+        root = self._entries._first().node
         return root if self._case is None else root.cases[self._case]
 
     def _alternatives(self) -> list[tuple[Any, PyTree, "Tree"]]:

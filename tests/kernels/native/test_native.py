@@ -110,6 +110,13 @@ def test_the_larger_and_the_smaller_keep_nan_and_the_sign_of_zero():
     np.testing.assert_array_equal(1 / got, 1 / want)
 
 
+def test_top_k_ranks_zero_above_minus_zero():
+    x = np.random.default_rng(0).choice(np.float32([0, -0.0, 1, -1]), 64)
+    cell = lambda _, w: jax.lax.top_k(w, 3)[1]
+    got = fd.stencil(cell, radius=(2,), backend="native")(None, x)
+    np.testing.assert_array_equal(got, plain(cell, (2,))(None, x))
+
+
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float64])
 def test_other_floats(dtype):
     cell, radius, args = CELLS["automaton"]
