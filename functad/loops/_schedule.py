@@ -41,7 +41,7 @@ def stride(length: int | jax.Array, slots: int | jax.Array) -> jax.Array:
         now = search.now
         # now * (slots + r) // r, without overflow; past MAX_STEPS only "too many" matters.
         exact = now + now // r * slots + now % r * slots // r
-        huge = jnp.float32(now) * jnp.float32(slots + r) > 1.5 * MAX_STEPS * jnp.float32(r)
+        huge = now // r > (MAX_STEPS - now) // slots
         return _Search(r, search.last, now, jnp.where(huge, jnp.int32(MAX_STEPS), exact))
 
     zero = jnp.zeros_like(length)

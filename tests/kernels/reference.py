@@ -32,7 +32,7 @@ def padded(x, radius, boundary):
                 ends.append(np.pad(numbers, widths, rule))
             else:
                 ends.append(np.pad(numbers, widths, constant_values=sum(map(len, rows))))
-                rows.append(jnp.full((1, *channels), rule, rows[0].dtype))
+                rows.append(jnp.full((1, *channels), rule, jnp.result_type(rows[0])))
         numbers = np.where(np.indices(ends[0].shape)[axis] < r, *ends)
     return jnp.concatenate(rows), numbers
 

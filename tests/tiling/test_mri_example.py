@@ -92,8 +92,10 @@ def test_learns_from_files_with_nans(save, tmp_path):
 
 def test_the_unet_learns_by_tiles(save, tmp_path, capsys):
     pytest.importorskip("matplotlib")
-    image = IMAGE + 500 * MASK.astype("float32")
-    files = "--image", save("t1.nii", image), "--labels", save("m.nii", MASK.astype("uint8"))
+    # Stripes, since from half a ball it would learn where the ball is, and not how it looks.
+    stripes = np.sin(np.indices(MASK.shape).T @ [0.9, 0.7, 0.5]).T > 0
+    image = IMAGE + np.float32(1000 * stripes - 500 * MASK)
+    files = "--image", save("t1.nii", image), "--labels", save("m.nii", stripes.astype("uint8"))
     options = "--model", "unet", "--memory", "1MB", "--updates", "30", "--out", str(tmp_path)
     assert mri.main([*files, *options]) > 0.9
     printed = capsys.readouterr()
