@@ -51,6 +51,7 @@ from functad.core._names import (
 from functad.core._primitives import ELEMENTWISE, draws_by_batch
 from functad.core._program import ByValue, Program, is_custom, lift_literals, snapshot
 from functad.core._repeat import mark_repeated
+from functad.core._wait import wait_for
 from functad.core._wide_sums import broadcast_wide, has_narrow, is_narrow, with_wide_sums
 
 __all__ = [
@@ -117,6 +118,7 @@ __all__ = [
     "trace",
     "transpose_through",
     "uses",
+    "wait_for",
     "warn",
     "wide",
     "widen",

@@ -36,7 +36,7 @@ from functad.core import (
 )
 from functad.loops._activity import needed_operands, pruned, with_counter, without_counter
 from functad.loops._forward import position, state_types
-from functad.loops._moves import group_size, in_groups, moves
+from functad.loops._moves import group_size, in_groups, in_turn, moves
 from functad.loops._schedule import stride
 from functad.loops._tape import Keep, Leaves, Tape, load, read, save, write, zeros
 from functad.tree import PyTree
@@ -56,6 +56,22 @@ class _Stack(NamedTuple):
     buffers: Leaves
     starts: Array
     top: Array
+
+
+class _Pushing(NamedTuple):
+    """On the way up a run. The next step waits for `ready`, a zero from `in_turn`."""
+
+    buffers: Leaves
+    state: Leaves
+    ready: Array
+
+
+class _Popping(NamedTuple):
+    """On the way down a run."""
+
+    state: Leaves
+    later: Cotangents
+    ready: Array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -156,15 +172,18 @@ class Backward:
             x_at = functools.partial(entries, xs)
             stack, start, last = self._recompute(consts, x_at, stack, end - 1)
 
-            def pop(done: Array, both: tuple[Leaves, Cotangents]) -> tuple[Leaves, Cotangents]:
-                i = jnp.int32(end - 1 - done)
-                slot = jnp.maximum(stack.top + i - start, 0)  # That of step i - 1.
+            def pop(done: Array, carry: _Popping) -> _Popping:
+                i = jnp.int32(end - 1 - done) + carry.ready
+                earlier = retreat(i, carry.state, carry.later)
+                ready, of_state = in_turn(earlier.state, group)
+                slot = jnp.maximum(stack.top + i - start, 0) + ready  # That of step i - 1.
                 state = load(keep, stack.buffers, slot, types)
                 for old, new in self._in_next_state.items():
-                    state[old] = both[0][new]
-                return state, retreat(i, *both)
+                    state[old] = carry.state[new]
+                return _Popping(state, earlier._replace(state=of_state), ready)
 
-            _, earlier = in_groups(0, end - start, pop, (last, later), group)
+            first = _Popping(last, later, jnp.int32(0))
+            earlier = in_groups(0, end - start, pop, first, group).later
             return stack, start, earlier
 
         found = self._start(consts, xs, of_state)
@@ -213,14 +232,15 @@ class Backward:
         first = stack, stack.starts[stack.top], load(keep, stack.buffers, stack.top, types)
         stack, start, state = lax.while_loop(too_far_for_a_run, to_next_checkpoint, first)
 
-        def save_and_step(i: Array, carry: tuple[Leaves, Leaves]) -> tuple[Leaves, Leaves]:
-            buffers, state = carry
-            saved = save(keep, buffers, stack.top + i - start, state)
+        def save_and_step(i: Array, carry: _Pushing) -> _Pushing:
+            saved = save(keep, carry.buffers, stack.top + i - start + carry.ready, carry.state)
             for old in self._in_next_state:
-                saved[old] = buffers[old]
-            return saved, step(i, state)
+                saved[old] = None
+            ready, saved = in_turn(saved, group)
+            return _Pushing(fill(saved, carry.buffers), step(i + ready, carry.state), ready)
 
-        buffers, state = in_groups(start, target, save_and_step, (stack.buffers, state), group)
+        before = _Pushing(stack.buffers, state, jnp.int32(0))
+        buffers, state, _ = in_groups(start, target, save_and_step, before, group)
         return _Stack(buffers, stack.starts, stack.top - 1), start, state
 
     def from_first_state(

@@ -3,14 +3,18 @@
 XLA keeps each leaf of a loop's state in one buffer, so it copies a leaf that moves, and in practice
 several times. We therefore compile a few steps as one *group*. Inside it the move is only a change
 of name, and each new value can be written straight into a buffer that is no longer needed.
+
+For that, XLA must know that the buffer's last read has happened. Saving and loading checkpoints do
+not depend on the steps beside them, so `in_turn` orders them.
 """
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import jax.numpy as jnp
 from jax import Array, lax
 
-from functad.core import Loop
+from functad.core import Loop, wait_for
 
 Carry = TypeVar("Carry")
 
@@ -43,6 +47,11 @@ def group_size(loop: Loop) -> int:
 
 def _is_large(aval: Any) -> bool:
     return isinstance(aval.size, int) and aval.size >= _WORTH_IT
+
+
+def in_turn(values: Carry, size: int) -> tuple[Array, Carry]:
+    """As `wait_for`, in groups of this size. A single step has nothing beside it to wait for."""
+    return wait_for(values) if size > 1 else (jnp.int32(0), values)
 
 
 def in_groups(

@@ -20,6 +20,7 @@ from functad.core import (
     rebind,
     source_line,
     trace,
+    wait_for,
     warn,
     wide,
     without_dead_code,
@@ -28,7 +29,6 @@ from functad.sparse._broadcasts import pruned
 from functad.sparse._derived import looked_up
 from functad.sparse._merge import Term, is_plain_rows
 from functad.sparse._native import prefetching
-from functad.sparse._order import wait_for
 from functad.sparse._repeats import Repeats
 from functad.sparse._rewrite import Probes, Rewrite, Rule, Sites
 from functad.sparse._rows import Rows

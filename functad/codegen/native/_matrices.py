@@ -1,4 +1,4 @@
-"""The two matrix products of a kernel. Each keeps a block of its result in registers."""
+"""The matrix products of a kernel. Each keeps a block of its result in registers."""
 
 from functad.codegen._products import Matrix
 from functad.codegen.native._arithmetic import multiply_add
@@ -60,3 +60,35 @@ def add_outer_products(
         for r, row in enumerate(sums):
             for offset, total in zip(offsets, row, strict=True):
                 store(out + (i + r) * shape[1] + j + offset, total.get(), add=True)
+
+
+def add_products_by_lane(
+    out: Pointer,
+    shape: tuple[int, int],
+    block: tuple[int, int],
+    left: tuple[Pointer, int],
+    right: tuple[Pointer, int],
+    count: Int,
+    width: int,
+) -> None:
+    """`out[i, j] += left[i, :count] * right[j, :count]`, summed into `width` lanes.
+
+    Neither factor needs transposing for this, but each entry of `out` is a whole vector.
+    """
+    code = out.code
+    with code.loop(0, shape[0], block[0]) as i, code.loop(0, shape[1], block[1]) as j:
+        places = [
+            [out + ((i + r) * shape[1] + j + c) * width for c in range(block[1])]
+            for r in range(block[0])
+        ]
+        sums = [[Variable(code, load(at, width)) for at in row] for row in places]
+        rows, columns = left[0] + i * left[1], right[0] + j * right[1]
+        with code.loop(0, count, width) as k:
+            xs = [load(rows + k + r * left[1], width) for r in range(block[0])]
+            for c in range(block[1]):
+                y = load(columns + k + c * right[1], width)
+                for x, row in zip(xs, sums, strict=True):
+                    row[c].set(multiply_add(code, x, y, row[c].get()))
+        for addresses, row in zip(places, sums, strict=True):
+            for at, total in zip(addresses, row, strict=True):
+                store(at, total.get())

@@ -29,11 +29,12 @@ from functad.codegen.native._code import (
     round_up,
 )
 from functad.codegen.native._emit import Emitter
-from functad.codegen.native._matrices import add_outer_products, block_size
+from functad.codegen.native._matrices import add_outer_products, add_products_by_lane, block_size
 from functad.codegen.native._memory import load, store, store_channels
 from functad.codegen.native._target import Target
 
 _BUFFERED = 128  # Cells whose factors wait for one matrix product.
+_SMALL = 2**14  # Bytes, of a matrix with a vector for each entry that stays in the nearest cache.
 
 
 class _Part(NamedTuple):
@@ -44,6 +45,7 @@ class _Part(NamedTuple):
     start: int
     shape: tuple[int, ...]
     block: tuple[int, int] = (1, 1)
+    by_lane: bool = False
 
 
 class SumLayout:
@@ -61,7 +63,13 @@ class SumLayout:
         self, loops: tuple[Node, ...], term: Each | Outer | Scatter, target: Target
     ) -> _Part:
         part = _Part(loops, term, self.size, term.positions.shape)
-        if isinstance(term, Outer):
+        if isinstance(term, Outer) and term.positions.size * target.vector_bytes <= _SMALL:
+            rows, columns = term.positions.shape
+            down = block_size(rows, 4 if target.registers > 16 else 3)
+            block = down, block_size(columns, (target.registers - down - 1) // down)
+            shape = round_up(rows, block[0]), round_up(columns, block[1])
+            part = _Part(loops, term, self.size, shape, block, by_lane=True)
+        elif isinstance(term, Outer):
             width = target.vector_bytes // self.dtype.itemsize
             rows, columns = term.positions.shape
             if _cost(columns, rows, width) < _cost(rows, columns, width):
@@ -108,7 +116,12 @@ class Sums:
     def __init__(self, code: Code, layout: SumLayout, row: Pointer, lanes: int) -> None:
         kinds = {Each: _InLanes, Outer: _Products, Scatter: _Scattered}
         parts = [part for parts in layout.parts for part in parts]
-        self.sums = [kinds[type(part.term)](part, row + part.start, lanes) for part in parts]
+        self.sums = [
+            (_SmallProducts if part.by_lane else kinds[type(part.term)])(
+                part, row + part.start, lanes
+            )
+            for part in parts
+        ]
 
     def add(self, cells: Emitter, mask: Value | None = None) -> None:
         """Add one vector of cells, or the lanes of it that `mask` marks."""
@@ -126,7 +139,7 @@ class Sums:
 
     def finish(self) -> None:
         for one in self.sums:
-            one.flush()
+            one.finish()
 
 
 class _Sum:
@@ -160,6 +173,9 @@ class _Sum:
         self._empty(self.code.int(self.count.get()))
         self.count.set(self.code.int(0).value)
 
+    def finish(self) -> None:
+        self.flush()
+
     def _put(self, cells: Emitter, masked: Callable[[Node], Value], count: Int) -> None:
         raise NotImplementedError
 
@@ -180,10 +196,7 @@ class _InLanes(_Sum):
             store(self.buffer + i * self.lanes, masked(node), add=True)
 
     def _empty(self, count: Int) -> None:
-        with self.code.loop(0, self.part.shape[0]) as i:
-            at = self.buffer + i * self.lanes
-            store(self.totals + i, _sum_of_lanes(self.code, load(at, self.lanes)), add=True)
-            store(at, constant(0, at.dtype, self.lanes))
+        _move_lanes(self.buffer, self.lanes, self.totals, self.part.shape[0])
 
 
 class _Scattered(_Sum):
@@ -236,6 +249,51 @@ class _Products(_Sum):
         shape = self.part.shape[0], self.part.shape[1]
         cells = count * self.each
         add_outer_products(self.totals, shape, self.part.block, self.left, self.right, cells)
+
+
+class _SmallProducts(_Products):
+    """Both factors wait with one row an entry, and their products are summed lane by lane."""
+
+    _ROUNDS = 64  # Matrix products, after which the lanes are added up.
+
+    def __init__(self, part: _Part, totals: Pointer, lanes: int) -> None:
+        _Sum.__init__(self, part, totals, lanes)
+        self.each = len(self.term.left) * lanes
+        self.period = max(1, _BUFFERED // self.each)
+        self.left, self.right = (self._matrix(n, self.period * self.each) for n in part.shape)
+        self.width = min(lanes, self.code.width(totals.dtype))
+        self.size = math.prod(part.shape)
+        self.buffer = self.code.reserve(self.size * self.width, totals.dtype)
+        self.code.clear(self.buffer, self.size * self.width)
+        self.rounds = Variable(self.code, self.code.int(0).value)
+
+    def _put(self, cells: Emitter, masked: Callable[[Node], Value], count: Int) -> None:
+        for m, (xs, ys) in enumerate(zip(self.term.left, self.term.right, strict=True)):
+            first = count * self.each + m * self.lanes
+            for (start, stride), nodes in ((self.left, xs), (self.right, ys)):
+                for i, node in enumerate(nodes):
+                    store(start + first + i * stride, masked(node))
+
+    def _empty(self, count: Int) -> None:
+        code, shape = self.code, (self.part.shape[0], self.part.shape[1])
+        factors = self.left, self.right, count * self.each
+        add_products_by_lane(self.buffer, shape, self.part.block, *factors, self.width)
+        rounds = code.int(self.rounds.get()) + 1
+        self.rounds.set(rounds.value)
+        with code.if_then((rounds % self._ROUNDS).eq(0), likely=False):
+            _move_lanes(self.buffer, self.width, self.totals, self.size)
+
+    def finish(self) -> None:
+        self.flush()
+        _move_lanes(self.buffer, self.width, self.totals, self.size)
+
+
+def _move_lanes(vectors: Pointer, lanes: int, totals: Pointer, count: int) -> None:
+    """Add the sum of each vector's lanes to its total, and clear the vector."""
+    with vectors.code.loop(0, count) as i:
+        at = vectors + i * lanes
+        store(totals + i, _sum_of_lanes(at.code, load(at, lanes)), add=True)
+        store(at, constant(0, at.dtype, lanes))
 
 
 def _odd(count: int, dtype: np.dtype) -> int:

@@ -6,7 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from functad.codegen.native import Cells, Code, Index, Int, Pointer, held_as, round_up
+from functad.codegen.native import (
+    Cells,
+    Code,
+    Index,
+    Int,
+    Pointer,
+    constant,
+    held_as,
+    round_up,
+    store,
+)
 from functad.kernels._boundary import Sides, is_constant, sources
 
 LOW, HIGH = -1, -2  # In place of a position: the constant before an axis, and the one after it.
@@ -66,7 +76,7 @@ class GridArray:
 
     def row(self, z: Int, y: Int) -> Pointer:
         """The start of a row, given by the array's own positions."""
-        return self.data + (z * self.extent(1) + y) * self.extent(2) * self.channels
+        return self.data + (z * self.extent(1) + y) * self.row_length()
 
     def block_row(self, block: Block, z: Int, y: Int) -> Pointer:
         """The block's first cell in one of its rows."""
@@ -76,8 +86,8 @@ class GridArray:
     def cells(self, row: Pointer, x: Index, lanes: int) -> Cells:
         return Cells(row + x * self.channels, self.channels, lanes)
 
-    def size(self) -> Int:
-        return self.extent(0) * self.extent(1) * self.extent(2) * self.channels
+    def row_length(self) -> Int:
+        return self.extent(2) * self.channels
 
 
 class Ring:
@@ -135,3 +145,10 @@ class Ring:
                 return self.code.clear(plane, self.plane_bytes)
             for name in self.dtypes:
                 self.code.clear(self.at(plane, name, 0, -self.margin[0], -self.left), count)
+
+    def clear_row(self, z: Int, y: Int, columns: Int) -> None:
+        """Zero a row of a block with so many columns, and its margins."""
+        plane = self.plane(z)
+        with self.code.loop(-self.left, columns + self.left, 16) as x:
+            for name, dtype in self.dtypes.items():
+                store(self.at(plane, name, y * self.pitch + x), constant(0, dtype, 16))

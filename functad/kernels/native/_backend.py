@@ -21,7 +21,8 @@ from functad.kernels._pass import Pass
 from functad.kernels.native import _job, _plan
 from functad.kernels.native._arrays import constants_of
 from functad.kernels.native._job import Job, Source, in_3d
-from functad.kernels.native._kernel import Shape, Writer, header, largest_block
+from functad.kernels.native._kernel import Shape, Writer
+from functad.kernels.native._layout import header, largest_block, private_rows
 
 
 class Prepared(NamedTuple):
@@ -44,7 +45,7 @@ def _prepare(key: Program) -> Prepared:
         )
         wanted = (*wanted[:count], *_reached(before, wanted[:count]), *wanted[count:])
     job = _job.forward(cell) if given is None else _job.backward(cell, given, wanted)
-    taps = sum(len(taps) for result in job.collected for taps in result.taps.values())
+    taps = sum(len(ways) for r in job.collected for ways in (r.taps | r.deposits).values())
     moved = sum(s.channels for s in job.sources) + len(job.program.outputs)
     common = CellProgram([value.node for value in job.common])
     return Prepared(cell, before, job, job.program.work() + common.work() + 2 * taps + 8 * moved)
@@ -91,8 +92,8 @@ def shape_of(prepared: Prepared, target: Target, row: int) -> Shape:
     widest = max((held_as(node.dtype).itemsize for node in nodes if not node.uniform), default=4)
     lanes = target.vector_bytes // max(widest, 4)
     # Two registers for each value halve the cost of a short loop, and the loads of a matrix's
-    # entries. They also double the time to compile.
-    if job.program.instructions() < (1000 if any(n.op == "matmul" for n in nodes) else 150):
+    # entries. They also double the time to compile, and a longer loop runs out of registers.
+    if job.program.instructions() < (1000 if any(n.op == "matmul" for n in nodes) else 50):
         lanes *= 2
     while lanes > row:
         lanes //= 2
@@ -176,8 +177,10 @@ class Native:
         )
         bounded = [s.number for s in job.staged] + [r.number - len(shared) for r in job.collected]
         sides = [in_3d(cell.fields[i].sides, (0, 0)) for i in bounded]
+        layout = job, plan, in_3d(grid, 1), in_3d(self._halo(), 0)
         operands = [
-            header(job, plan, in_3d(grid, 1), in_3d(self._halo(), 0), sides),
+            header(*layout, sides),
+            private_rows(*layout, sides[len(job.staged) :]),
             plan.blocks,
             plan.ranges,
             *(shared[i].astype(held_as(dtype)) for i, dtype in job.tables.items()),

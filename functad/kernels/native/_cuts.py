@@ -3,6 +3,10 @@
 A cell's vjp gives one number for each window entry that it read. Many are the same number times a
 shared factor: all of them are, for a linear stencil. So we store only the *cuts*, which are the
 nodes left after taking off shared factors and short sums, and apply the factors when collecting.
+
+Where the entries have little in common, as in a network, there would be a cut for each. Cells then
+*deposit* them instead: they add them to the rows that they belong to. A vector cannot cheaply be
+added at a shift along the row, so each shift has a row of its own, and collecting joins those.
 """
 
 from collections.abc import Mapping
@@ -13,6 +17,7 @@ from functad.codegen import Node
 Offset = tuple[int, ...]
 
 _STORE = 2.5  # What storing a cut costs, in loads.
+_DEPOSIT = 1.5
 
 
 class Tap(NamedTuple):
@@ -23,8 +28,20 @@ class Tap(NamedTuple):
     offset: Offset
 
 
-def taps(gradient: Mapping[tuple[Offset, int], Node]) -> dict[int, list[Tap]]:
-    """For each channel of a field, its taps, from the gradient at each offset and channel."""
+class Deposit(NamedTuple):
+    """A cell adds `node` to the gradient of the cell at `offset` from it."""
+
+    node: Node
+    offset: Offset
+
+
+def routes(
+    gradient: Mapping[tuple[Offset, int], Node],
+) -> tuple[dict[int, list[Tap]], dict[int, list[Deposit]]]:
+    """For each channel of a field its taps, or else its deposits, whichever cost less.
+
+    `gradient` has a node for each offset and channel.
+    """
 
     def with_sums_of(most: int) -> dict[int, list[Tap]]:
         found: dict[int, list[Tap]] = {}
@@ -37,7 +54,14 @@ def taps(gradient: Mapping[tuple[Offset, int], Node]) -> dict[int, list[Tap]]:
         every = [tap for channel in choice.values() for tap in channel]
         return len(every) + _STORE * len({tap.cut for tap in every})
 
-    return min(map(with_sums_of, (1, 2, 3, 4)), key=cost)
+    taps = min(map(with_sums_of, (1, 2, 3, 4)), key=cost)
+    shifts = {(channel, offset[-1]) for offset, channel in gradient}
+    if cost(taps) <= _DEPOSIT * len(gradient) + (1 + _STORE) * len(shifts):
+        return taps, {}
+    deposits: dict[int, list[Deposit]] = {}
+    for (offset, channel), node in gradient.items():
+        deposits.setdefault(channel, []).append(Deposit(node, offset))
+    return {}, deposits
 
 
 def _terms(node: Node, factor: Node, most: int, depth: int) -> list[tuple[Node, Node]]:

@@ -14,7 +14,7 @@ import numpy as np
 from functad.codegen import STRUCTURES, CellProgram, Node, Term, dense, summands, too_large
 from functad.kernels import _scalarize
 from functad.kernels._cell import Cell
-from functad.kernels.native._cuts import Offset, Tap, taps
+from functad.kernels.native._cuts import Deposit, Offset, Tap, routes
 from functad.kernels.native._neighbours import Common, common_values
 
 T = TypeVar("T")
@@ -55,13 +55,23 @@ class Collected(NamedTuple):
     number: int
     dtype: np.dtype  # At least 32 bits, since it is a sum.
     shape: tuple[int, ...]
-    taps: dict[int, list[Tap]]
+    taps: dict[int, list[Tap]]  # By channel. Either this or the next is empty.
+    deposits: dict[int, list[Deposit]]
+
+    @property
+    def channels(self) -> list[int]:
+        """Those whose gradient is not zero."""
+        return [*self.taps, *self.deposits]
+
+    def shifts(self, channel: int) -> list[int]:
+        """The offsets along x of a channel's deposits."""
+        return sorted({deposit.offset[2] for deposit in self.deposits[channel]})
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Job:
     """Along z, y and x, `reach` is how far fields are read, `lag` how far common values are, and
-    `spread` how far taps go."""
+    `spread` how far gradients go."""
 
     program: CellProgram
     tables: dict[int, np.dtype]  # The shared inputs that it reads.
@@ -78,6 +88,16 @@ class Job:
     @property
     def staged(self) -> list[Source]:
         return [source for source in self.sources if source.staged]
+
+    @property
+    def deposit_rows(self) -> dict[tuple[int, int, int], np.dtype]:
+        """One for each result, channel and shift."""
+        return {
+            (result.number, channel, shift): result.dtype
+            for result in self.collected
+            for channel in result.deposits
+            for shift in result.shifts(channel)
+        }
 
 
 def forward(cell: Cell) -> Job:
@@ -105,7 +125,7 @@ def backward(cell: Cell, given: Sequence[bool], wanted: Sequence[bool]) -> Job:
         }
         if any(any(offset) for offset, _ in nonzero):
             dtype = np.dtype(np.float64 if aval.dtype.itemsize == 8 else np.float32)
-            collected.append(Collected(i, dtype, shape, taps(nonzero)))
+            collected.append(Collected(i, dtype, shape, *routes(nonzero)))
         elif nonzero:
             stored.append(Stored(i, aval.dtype, shape, list(window[cell.radius])))
     return _job(cell, stored, collected, {i: terms for i, terms in sums.items() if terms})
@@ -116,10 +136,12 @@ def _job(
 ) -> Job:
     every_tap = [tap for result in collected for taps in result.taps.values() for tap in taps]
     cuts = sorted({tap.cut for tap in every_tap}, key=lambda node: node.id)
+    deposits = [one for result in collected for some in result.deposits.values() for one in some]
     outputs = [*(node for result in stored for node in result.nodes), *cuts]
+    outputs += [deposit.node for deposit in deposits]
     factors = list(dict.fromkeys(tap.factor for tap in every_tap))
     program = CellProgram([*outputs, *factors], [term for terms in sums.values() for term in terms])
-    if (count := program.instructions() + len(every_tap)) > MAX_INSTRUCTIONS:
+    if (count := program.instructions() + len(every_tap) + len(deposits)) > MAX_INSTRUCTIONS:
         raise too_large(f"{count:,} instructions, and the limit is {MAX_INSTRUCTIONS:,}")
 
     tables: dict[int, np.dtype] = {}
@@ -142,7 +164,7 @@ def _job(
         cuts,
         lag=_farthest(uses.values()),
         reach=_farthest(offset_of(node) for nodes in reads.values() for node in nodes),
-        spread=_farthest(tap.offset for tap in every_tap),
+        spread=_farthest(way.offset for way in (*every_tap, *deposits)),
     )
 
 

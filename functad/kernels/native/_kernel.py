@@ -1,19 +1,21 @@
 """Write the kernel of a job.
 
-A task runs some blocks, each one plane after another. For each plane it does up to four things:
+A task runs some blocks, each one row after another. For each row it does up to four things, so that
+each finds the results of the one before in the nearest cache:
 
-1. *Stage* the fields whose neighbours are read: copy the plane and its halo into a ring, with the
-   boundary applied and the channels apart. The cell's code then has no edges to care about.
+1. *Stage* the fields whose neighbours are read: copy the row and its halo into a ring of planes,
+   with the boundary applied and the channels apart. The cell's code then has no edges.
 2. Compute the values that neighbours have in common, if there are any, into a second ring.
-3. *Compute* the cell's program for the plane whose neighbours are now all staged, a vector of cells
-   at a time. Other arrays are read and written in place. Going back, the cuts go to a third ring.
-4. *Collect* each field's gradient from the cuts, for the block and its halo, and add it to the
+3. *Compute* the cell's program for the row whose neighbours are now all staged, a vector of cells
+   at a time. Other arrays are read and written in place. Going back, the cuts and the deposits
+   (see `_cuts.py`) go to two more rings.
+4. *Collect* each field's gradient from those, for the block and its halo, and add it to the
    result. A position outside the grid adds to the cell that it showed.
 
 A row's last vector overlaps the one before it, so no access leaves the block.
 
-The operands are the header (see `header`), the plan's blocks and ranges, the tables and the
-sources. The results are the stored ones, the collected ones, and the rows of sums.
+The operands are the header and the private rows (see `_layout.py`), the plan's blocks and ranges,
+the tables and the sources. The results are the stored ones, the collected ones and the sums.
 """
 
 import contextlib
@@ -21,7 +23,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,46 +44,13 @@ from functad.codegen.native import (
     round_up,
     store,
 )
-from functad.kernels._boundary import Sides
-from functad.kernels.native._arrays import HIGH, LOW, Block, GridArray, Ring, boundary_table
+from functad.kernels.native._arrays import HIGH, LOW, Block, GridArray, Ring
 from functad.kernels.native._cuts import Offset
 from functad.kernels.native._job import Collected, Job, Source, offset_of
-from functad.kernels.native._plan import MAX_TASKS, Plan
+from functad.kernels.native._layout import TABLES, largest_block
+from functad.kernels.native._plan import MAX_TASKS
 
-_RINGS_BYTES = 448 * 1024  # They should stay in a core's own cache.
 _MAX_SCRATCH = 2**28
-_TABLES = 8  # Where the boundary tables start in the header.
-
-
-def largest_block(job: Job, ndim: int, lanes: int) -> tuple[int, int, int]:
-    """Along z a block may have any length. The others are set by what the rings hold."""
-    staged = sum(len(s.staged) * held_as(s.dtype).itemsize for s in job.staged)
-    cuts = sum(held_as(cut.dtype).itemsize for cut in job.cuts)
-    cell_bytes = staged * (2 * job.reach[0] + 1) + cuts * (2 * job.spread[0] + 1)
-    cell_bytes += sum(held_as(c.node.dtype).itemsize for c in job.common) * (job.lag[0] + 1)
-    cells = _RINGS_BYTES // max(cell_bytes, 1)
-    shortest = round_up(4 * job.spread[2] + 8 * lanes, 16)
-    if ndim < 3:
-        return 2**30, 1, max(min(cells // 16 * 16, 2048), shortest)
-    columns = max(128 if cell_bytes else 1024, shortest)
-    return 2**30, max(min(cells // columns, 64), 4 * job.spread[1] + 4, 8), columns
-
-
-def header(
-    job: Job, plan: Plan, grid: Sequence[int], halo: Sequence[int], sides: Sequence[Sequence[Sides]]
-) -> np.ndarray:
-    """The grid, the fields' halo, two counts, and the boundary tables of fields with these `sides`.
-
-    Those fields are the staged ones, and then those whose gradients are collected.
-    """
-    reaches = [job.reach] * len(job.staged) + [job.spread] * len(job.collected)
-    tables = [
-        boundary_table(*axis)
-        for reach, rules in zip(reaches, sides, strict=True)
-        for axis in zip(grid, halo, reach, rules, strict=True)
-    ]
-    numbers = [*grid, *halo, plan.tasks[0], plan.rows, *itertools.chain(*tables)]
-    return np.array(numbers, np.int32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,9 +71,11 @@ class Writer:
         self.shape = shape
         self.code = code = Code(shape.target)
         self.lanes = shape.lanes
-        self.width = min(shape.lanes, code.width(np.dtype(np.float32)))  # For copying.
+        self.width = min(shape.lanes, code.width(np.dtype(np.float32)))  # Of one register.
         numbers = itertools.count()
-        self.header, blocks, ranges = (code.buffer(next(numbers), np.int32) for _ in range(3))
+        self.header, self.private, blocks, ranges = (
+            code.buffer(next(numbers), np.int32) for _ in range(4)
+        )
         tables = {i: code.buffer(next(numbers), held_as(dtype)) for i, dtype in job.tables.items()}
         self._open_arrays(numbers)
         rows = code.buffer(next(numbers), sums.dtype) if sums.size else None
@@ -112,14 +83,15 @@ class Writer:
 
         with code.if_else(code.phase.eq(0)) as (first_phase, later_phase):
             with first_phase:
-                for _, array in self.collected:
-                    self._clear_share(array.data, array.size())
+                for number, (_, array) in enumerate(self.collected):
+                    self._clear_shared_rows(number, array)
                 if rows:
-                    self._clear_share(rows, self.header[7] * sums.size)
+                    first, last = self._share(self.header[7] * sums.size)
+                    code.clear(rows + first, last - first)
             with later_phase:
                 self.emitter = Emitter(code, self.lanes, tables)
                 self.emitter.prepare(job.program)
-                self.common_emitter = Emitter(code, self.lanes, tables)
+                self.common_emitter = Emitter(code, self.width, tables)
                 self.common_emitter.prepare(CellProgram([value.node for value in job.common]))
                 self.sums = rows and Sums(code, sums, rows + code.index * sums.size, self.lanes)
                 mine = ranges + (code.phase * MAX_TASKS + code.index) * 2
@@ -135,7 +107,7 @@ class Writer:
         code, job = self.code, self.job
         grid = [self.header[axis] for axis in range(3)]
         halo = [self.header[3 + axis] for axis in range(3)]
-        start = _TABLES
+        start = TABLES
 
         def array(dtype: np.dtype, channels: int, is_field: bool, reach: Any = None) -> GridArray:
             nonlocal start
@@ -161,7 +133,7 @@ class Writer:
         staged = {(s.number, c): s.dtype for s in job.staged for c in s.staged}
         # Common values cover the cells before the block too. Near its corners some are made of
         # entries that were never staged, but no cell reads those.
-        before = job.lag[1], round_up(job.lag[2], self.lanes)
+        before = job.lag[1], round_up(job.lag[2], self.width)
         margin = job.reach[1] + before[0], job.reach[2] + before[1]
         self.fields = Ring(code, staged, 2 * job.reach[0] + 1, largest, margin)
         common = {value.node: value.node.dtype for value in job.common}
@@ -171,18 +143,32 @@ class Writer:
         margin = 2 * job.spread[1], self.overhang + job.spread[2]
         cuts = {cut: cut.dtype for cut in job.cuts}
         self.cuts = Ring(code, cuts, 2 * job.spread[0] + 1, largest, margin)
-        row = {(r.number, c): r.dtype for r in job.collected for c in r.taps}
+        margin = job.spread[1], margin[1]
+        self.deposits = Ring(code, job.deposit_rows, 2 * job.spread[0] + 1, largest, margin)
+        row = {(r.number, c): r.dtype for r in job.collected for c in r.channels}
         self.row = Ring(code, row, 0, (0, 1, largest[2]), (0, self.overhang))
 
-    def _clear_share(self, start: Pointer, count: Int) -> None:
-        first, last = ((self.code.index + i) * count // self.header[6] for i in (0, 1))
-        self.code.clear(start + first, last - first)
+    def _share(self, count: Int) -> list[Int]:
+        """The start and the end of this task's part, of so many entries to clear."""
+        return [(self.code.index + i) * count // self.header[6] for i in (0, 1)]
+
+    def _is_private(self, number: int, array: GridArray, z: Int, y: Int) -> Any:
+        flags = self.private + (array.extent(0) + array.extent(1)) * number
+        return (flags[z] * flags[array.extent(0) + y]).eq(1)
+
+    def _clear_shared_rows(self, number: int, array: GridArray) -> None:
+        code, length, rows = self.code, array.row_length(), array.extent(1)
+        first, last = self._share(array.extent(0) * rows * length)
+        with code.loop(first // length, (last + length - 1) // length) as i:
+            start, stop = first.max(i * length), last.min((i + 1) * length)
+            with code.if_then(code.not_(self._is_private(number, array, i // rows, i % rows))):
+                code.clear(array.data + start, stop - start)
 
     @contextlib.contextmanager
-    def _vectors(self, block: Block, start: int = 0) -> Iterator[tuple[Int, Int]]:
+    def _vectors(self, block: Block, lanes: int, start: int = 0) -> Iterator[tuple[Int, Int]]:
         """Each vector of a row: where it starts, and how many of its lanes the one before had."""
-        last = block.size[2] - self.lanes
-        with self.code.loop(start, block.size[2], self.lanes) as step:
+        last = block.size[2] - lanes
+        with self.code.loop(start, block.size[2], lanes) as step:
             x = step.min(last)
             yield x, step - x
 
@@ -213,30 +199,41 @@ class Writer:
 
     def _block(self, block: Block) -> None:
         code, job = self.code, self.job
-        reach, spread = job.reach[0], job.spread[0]
+        reach, lag, spread = job.reach, job.lag, job.spread
         staged = [(s, self._sides(self.sources[s], block)) for s in job.staged]
-        collected = [(r, array, self._sides(array, block)) for r, array in self.collected]
+        ends = [self._sides(array, block) for _, array in self.collected]
         if job.cuts:
             self.cuts.clear(block.size[1])
-        with code.loop(-2 * reach, block.size[0] + 2 * spread) as z:
-            with code.if_then(z < block.size[0]):
-                for (source, sides), constants in zip(staged, self.shape.constants, strict=True):
-                    self._stage(block, z + reach, source, sides, constants)
+
+        def steps(axis: int) -> Any:
+            if axis == 1 and self.shape.ndim < 3:
+                return code.loop(0, 1)
+            lead = 2 * max(reach[axis], spread[axis])
+            return code.loop(-lead, block.size[axis] + 2 * spread[axis])
+
+        def beyond(first_z: int, first_y: int) -> Any:
+            return code.if_then(code.and_(z >= first_z, y >= first_y))
+
+        with steps(0) as z, steps(1) as y:
+            with code.if_then(code.and_(z < block.size[0], y < block.size[1])):
+                with beyond(-2 * reach[0], -2 * reach[1]):
+                    for (source, sides), fill in zip(staged, self.shape.constants, strict=True):
+                        self._stage(block, z + reach[0], y + reach[1], source, sides, fill)
+                if job.deposit_rows:
+                    with beyond(-2 * spread[0], -2 * spread[1]):
+                        self.deposits.clear_row(z + spread[0], y + spread[1], block.size[2])
                 if job.common:
-                    with code.if_then(z >= -job.lag[0]):
-                        self._compute_common(block, z)
-                with code.if_then(z >= 0):
-                    self._compute(block, z)
-            with code.if_then(z >= 0):
-                for result, array, sides in collected:
-                    self._collect(block, z - spread, result, array, sides)
+                    with beyond(-lag[0], -lag[1]):
+                        self._compute_common(block, z, y)
+                with beyond(0, 0):
+                    self._compute(block, z, y)
+            with beyond(0, 0):
+                for number, sides in enumerate(ends):
+                    self._collect(block, z - spread[0], y - spread[1], number, sides)
 
-    def _rows(self, block: Block, before: int, after: int) -> Any:
-        if self.shape.ndim < 3:
-            return self.code.loop(0, 1)
-        return self.code.loop(-before, block.size[1] + after)
-
-    def _stage(self, block: Block, z: Int, source: Source, sides: Pointer, constants: Any) -> None:
+    def _stage(
+        self, block: Block, z: Int, y: Int, source: Source, sides: Pointer, constants: Any
+    ) -> None:
         code, ring, array = self.code, self.fields, self.sources[source]
         plane, reach = ring.plane(z), self.job.reach
 
@@ -252,96 +249,123 @@ class Writer:
             store(ring.at(plane, (source.number, channel), y * ring.pitch + x), value)
 
         from_z = array.position(0, block.start[0] + z)
-        with self._rows(block, reach[1], reach[1]) as y:
-            from_y = array.position(1, block.start[1] + y)
-            filler = outside(1, from_y, outside(0, from_z, constant(0, source.dtype)))
-            is_real = code.and_(from_z >= 0, from_y >= 0)
-            row = array.row(from_z.max(0), from_y.max(0))
-            first = row + (block.start[2] + array.halo[2]) * array.channels
-            with code.if_else(is_real) as (real, unreal):
-                with real:
-                    for x, _ in self._copies(block):
-                        cells = array.cells(first, x, self.width)
-                        for c in source.staged:
-                            put(x, c, cells.load(c))
-                with unreal, self._vectors(block) as (x, _):
+        from_y = array.position(1, block.start[1] + y)
+        filler = outside(1, from_y, outside(0, from_z, constant(0, source.dtype)))
+        is_real = code.and_(from_z >= 0, from_y >= 0)
+        row = array.row(from_z.max(0), from_y.max(0))
+        first = row + (block.start[2] + array.halo[2]) * array.channels
+        with code.if_else(is_real) as (real, unreal):
+            with real:
+                for x, _ in self._copies(block):
+                    cells = array.cells(first, x, self.width)
                     for c in source.staged:
-                        put(x, c, code.splat(filler, self.lanes))
-            with self._beside(block, reach[2]) as (i, x):
-                from_x = sides[i]
-                cell = row + from_x.max(0) * array.channels
+                        put(x, c, cells.load(c))
+            with unreal, self._vectors(block, self.lanes) as (x, _):
                 for c in source.staged:
-                    put(x, c, outside(2, from_x, code.select(is_real, load(cell + c), filler)))
+                    put(x, c, code.splat(filler, self.lanes))
+        with self._beside(block, reach[2]) as (i, x):
+            from_x = sides[i]
+            cell = row + from_x.max(0) * array.channels
+            for c in source.staged:
+                put(x, c, outside(2, from_x, code.select(is_real, load(cell + c), filler)))
 
     def _planes(self, z: Int) -> dict[int, Pointer]:
         reach = self.job.reach[0]
         return {dz: self.fields.plane(z + dz) for dz in range(-reach, reach + 1)}
 
-    def _staged(self, planes: dict[int, Pointer], cell: Int, shift: Offset, node: Node) -> Any:
+    def _staged(
+        self, planes: dict[int, Pointer], cell: Int, shift: Offset, lanes: int, node: Node
+    ) -> Any:
         dz, dy, dx = (a + b for a, b in zip(offset_of(node), shift, strict=True))
         name = node.key[0], node.key[2]
-        return load(self.fields.at(planes[dz], name, cell, dy, dx), self.lanes)
+        return load(self.fields.at(planes[dz], name, cell, dy, dx), lanes)
 
-    def _compute_common(self, block: Block, z: Int) -> None:
+    def _prefetcher(self, block: Block, z: Int, y: Int) -> Callable[[Int, int], None]:
+        """Asks for some cells of the rows that come next.
+
+        Staging and collecting only move data, so their waits for memory belong in the loop with the
+        most arithmetic. That is the loop of the common values, if there are any.
+        """
+        job = self.job
+        soon = [(self.sources[s], z + job.reach[0] + 1) for s in job.staged]
+        soon += [(array, z - job.spread[0]) for _, array in self.collected]
+        if job.common:
+            soon += [(self.sources[s], z) for s in job.sources if not s.staged and s.along is None]
+            soon += [(array, z) for _, array in self.stored]
+        rows = [(array.block_row(block, plane, y), array.channels) for array, plane in soon]
+
+        def ask(x: Int, lanes: int) -> None:
+            for row, channels in rows:
+                prefetch(row + x * channels, round_up(lanes * channels, 16))
+
+        return ask
+
+    def _compute_common(self, block: Block, z: Int, y: Int) -> None:
         ring, planes = self.common, self._planes(z)
         plane = ring.plane(z)
-        rows = self._rows(block, ring.margin[0], 0)
-        with rows as y, self._vectors(block, -ring.margin[1]) as (x, _):
-            here = y * self.fields.pitch + x
+        ask_for = self._prefetcher(block, z, y)
+        with self._vectors(block, self.width, -ring.margin[1]) as (x, _):
+            ask_for(x, self.width)
+            read = functools.partial(self._staged, planes, y * self.fields.pitch + x)
             emitters = {
-                shift: self.common_emitter.cells(
-                    functools.partial(self._staged, planes, here, shift)
-                )
+                shift: self.common_emitter.cells(functools.partial(read, shift, self.width))
                 for _, shift, _ in self.job.common
             }
             for node, shift, _ in self.job.common:
                 store(ring.at(plane, node, y * ring.pitch + x), emitters[shift].vector(node))
 
-    def _compute(self, block: Block, z: Int) -> None:
+    def _compute(self, block: Block, z: Int, y: Int) -> None:
         code, job, lanes = self.code, self.job, self.lanes
         planes = self._planes(z)
         earlier = {dz: self.common.plane(z + dz) for dz in range(-job.lag[0], 1)}
         common = {use: (c.node, offset) for c in job.common for use, offset in c.uses.items()}
         cuts = self.cuts.plane(z)
         by_name = {(s.op, s.number): s for s in job.sources}
-        with self._rows(block, 0, 0) as y:
-            rows = {s: array.block_row(block, z, y) for s, array in self.sources.items()}
-            outs = [array.block_row(block, z, y) for _, array in self.stored]
-            soon = [(self.sources[s], z + job.reach[0] + 1) for s in job.staged]
-            soon += [(array, z - job.spread[0]) for _, array in self.collected]
-            ahead = [(array, array.block_row(block, plane, y)) for array, plane in soon]
-            with self._vectors(block) as (x, repeated):
-                # Staging and collecting only move data, so their waits for memory belong here.
-                for array, row in ahead:
-                    prefetch(row + x * array.channels, round_up(lanes * array.channels, 16))
-                here = y * self.fields.pitch + x
-                direct = {s: self.sources[s].cells(rows[s], x, lanes) for s in job.sources}
+        rows = {s: array.block_row(block, z, y) for s, array in self.sources.items()}
+        outs = [array.block_row(block, z, y) for _, array in self.stored]
+        ask_for = self._prefetcher(block, z, y)
+        with self._vectors(block, lanes) as (x, repeated):
+            if not job.common:
+                ask_for(x, lanes)
+            here = y * self.fields.pitch + x
+            direct = {s: self.sources[s].cells(rows[s], x, lanes) for s in job.sources}
 
-                def read(node: Node) -> Any:
-                    if node in common:
-                        name, (dz, dy, dx) = common[node]
-                        cell = y * self.common.pitch + x
-                        return load(self.common.at(earlier[dz], name, cell, dy, dx), lanes)
-                    source, channel = by_name[node.op, node.key[0]], node.key[2]
-                    if source.staged:
-                        return self._staged(planes, here, (0, 0, 0), node)
-                    if source.along is None:
-                        return direct[source].load(channel)
-                    axis, line = source.along, self.sources[source]
-                    at = line.data + (block.start[axis] + line.halo[axis] + (z, y, x)[axis])
-                    return load(at, lanes) if axis == 2 else code.splat(load(at), lanes)
+            def read(node: Node) -> Any:
+                if node in common:
+                    name, (dz, dy, dx) = common[node]
+                    cell = y * self.common.pitch + x
+                    return load(self.common.at(earlier[dz], name, cell, dy, dx), lanes)
+                source, channel = by_name[node.op, node.key[0]], node.key[2]
+                if source.staged:
+                    return self._staged(planes, here, (0, 0, 0), lanes, node)
+                if source.along is None:
+                    return direct[source].load(channel)
+                axis, line = source.along, self.sources[source]
+                at = line.data + (block.start[axis] + line.halo[axis] + (z, y, x)[axis])
+                return load(at, lanes) if axis == 2 else code.splat(load(at), lanes)
 
-                cells = self.emitter.cells(read)
-                for (result, array), row in zip(self.stored, outs, strict=True):
-                    array.cells(row, x, lanes).store([cells.vector(n) for n in result.nodes])
-                for cut in job.cuts:
-                    store(self.cuts.at(cuts, cut, y * self.cuts.pitch + x), cells.vector(cut))
-                if self.sums:
-                    self.sums.add(cells, code.lanes_from(repeated, lanes))
+            cells = self.emitter.cells(read)
+            for (result, array), row in zip(self.stored, outs, strict=True):
+                array.cells(row, x, lanes).store([cells.vector(n) for n in result.nodes])
+            for cut in job.cuts:
+                store(self.cuts.at(cuts, cut, y * self.cuts.pitch + x), cells.vector(cut))
+            fresh = code.lanes_from(repeated, lanes)
+            self._deposit(cells, fresh, z, y * self.deposits.pitch + x)
+            if self.sums:
+                self.sums.add(cells, fresh)
 
-    def _collect(
-        self, block: Block, z: Int, result: Collected, array: GridArray, sides: Pointer
-    ) -> None:
+    def _deposit(self, cells: Emitter, fresh: Any, z: Int, cell: Int) -> None:
+        ring, spread = self.deposits, self.job.spread[0]
+        planes = {dz: ring.plane(z + dz) for dz in range(-spread, spread + 1)}
+        for result in self.job.collected:
+            zero = constant(0, result.dtype, self.lanes)
+            for channel, deposits in result.deposits.items():
+                for node, (dz, dy, dx) in deposits:
+                    at = ring.at(planes[dz], (result.number, channel, dx), cell, dy)
+                    store(at, self.code.select(fresh, cells.vector(node), zero), add=True)
+
+    def _collect(self, block: Block, z: Int, y: Int, number: int, sides: Pointer) -> None:
+        result, array = self.collected[number]
         code, spread, width = self.code, self.job.spread, self.width
         planes = {
             dz: self.cuts.plane(z - dz, (z - dz).within(block.size[0]))
@@ -352,27 +376,39 @@ class Writer:
             return self.row.at(self.row.memory, (result.number, channel), x)
 
         to_z = array.position(0, block.start[0] + z)
-        with code.if_then(to_z >= 0), self._rows(block, spread[1], spread[1]) as y:
-            to_y = array.position(1, block.start[1] + y)
-            with code.if_then(to_y >= 0):
-                with code.loop(-self.overhang, block.size[2] + spread[2], width) as x:
-                    for channel in result.taps:
-                        value = self._tap_sum(result, channel, planes, y * self.cuts.pitch + x)
-                        store(buffered(channel, x), value)
-                row = array.row(to_z, to_y)
-                first = row + (block.start[2] + array.halo[2]) * array.channels
-                zero = constant(0, result.dtype, width)
-                for x, fresh in self._copies(block):
-                    values = [
-                        load(buffered(c, x), width) if c in result.taps else zero
-                        for c in range(array.channels)
-                    ]
-                    values = [code.select(fresh, v, zero) for v in values] if fresh else values
-                    array.cells(first, x, width).store(values, add=True)
-                with self._beside(block, spread[2]) as (i, x), code.if_then(sides[i] >= 0):
-                    cell = row + sides[i] * array.channels
-                    for c in result.taps:
-                        store(cell + c, load(buffered(c, x)), add=True)
+        to_y = array.position(1, block.start[1] + y)
+        with code.if_then(code.and_(to_z >= 0, to_y >= 0)):
+            with code.loop(-self.overhang, block.size[2] + spread[2], width) as x:
+                for channel in result.taps:
+                    value = self._tap_sum(result, channel, planes, y * self.cuts.pitch + x)
+                    store(buffered(channel, x), value)
+                for channel in result.deposits:
+                    cell = y * self.deposits.pitch + x
+                    store(buffered(channel, x), self._deposited(result, channel, z, cell))
+            row = array.row(to_z, to_y)
+            with code.if_then(self._is_private(number, array, to_z, to_y)):
+                code.clear(row, array.row_length())
+            first = row + (block.start[2] + array.halo[2]) * array.channels
+            zero = constant(0, result.dtype, width)
+            for x, fresh in self._copies(block):
+                values = [
+                    load(buffered(c, x), width) if c in result.channels else zero
+                    for c in range(array.channels)
+                ]
+                values = [code.select(fresh, v, zero) for v in values] if fresh else values
+                array.cells(first, x, width).store(values, add=True)
+            with self._beside(block, spread[2]) as (i, x), code.if_then(sides[i] >= 0):
+                cell = row + sides[i] * array.channels
+                for c in result.channels:
+                    store(cell + c, load(buffered(c, x)), add=True)
+
+    def _deposited(self, result: Collected, channel: int, z: Int, cell: Int) -> Any:
+        ring, plane = self.deposits, self.deposits.plane(z)
+        shifted = (
+            ring.at(plane, (result.number, channel, dx), cell, 0, -dx)
+            for dx in result.shifts(channel)
+        )
+        return total([load(at, self.width) for at in shifted], self.code.plus)
 
     def _tap_sum(
         self, result: Collected, channel: int, planes: dict[int, Pointer], cell: Int

@@ -16,7 +16,7 @@ import numpy as np
 MAX_TASKS = 64  # In a phase.
 
 # Costs are in vector instructions, of which a core runs about ten a nanosecond.
-_WORTH_THREADS = 600_000
+_WORTH_THREADS = 120_000
 _EACH_BLOCK = 20_000
 _MAX_ROWS_BYTES = 2**26  # For the rows in which tasks sum the gradients of shared values.
 

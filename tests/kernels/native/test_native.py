@@ -12,7 +12,7 @@ import pytest
 import functad as fd
 from functad.codegen import Unsupported, native
 from functad.kernels import _dispatch
-from functad.kernels.native import _backend, _kernel, _plan
+from functad.kernels.native import _backend, _layout, _plan
 from tests.kernels.native.cells import CELLS, automaton, curve
 from tests.kernels.native.guarded import compile_guarded
 from tests.kernels.pallas.cases import CASES
@@ -27,7 +27,7 @@ def small_guarded_blocks(monkeypatch):
     """Small grids get many blocks and tasks, which run between guard pages."""
     monkeypatch.setattr(_plan, "_WORTH_THREADS", 0)
     monkeypatch.setattr(_plan, "_EACH_BLOCK", 1)
-    monkeypatch.setattr(_kernel, "_RINGS_BYTES", 1)
+    monkeypatch.setattr(_layout, "_RINGS_BYTES", 1)
     monkeypatch.setattr(_backend, "compile_kernel", compile_guarded)
     monkeypatch.setattr(_backend, "_compile", _backend._compile.__wrapped__)
 
