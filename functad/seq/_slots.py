@@ -156,13 +156,28 @@ def _with_copies(
     """The inputs, with those of the `first` live slot in each slot that is not live."""
     copied = []
     for x, is_batched, role in zip(inputs, batched, body.roles, strict=True):
-        if is_batched:
+        if is_batched and _has_wide_rows(x):
+            x = _gather_copies(x, live, first)
+        elif is_batched:
             x = where(live, x, at(jax.lax.stop_gradient(x), first))
         if role and role.is_item:
             # With no live slot, item -1 has empty lists, which pass every check on lengths.
             x = jnp.where(at(live, first), x, -1)
         copied.append(x)
     return copied
+
+
+def _has_wide_rows(x: jax.Array) -> bool:
+    return is_inexact(x) and x.ndim > 1 and isinstance(x.shape[-1], int) and x.shape[-1] >= 32
+
+
+@jax.custom_jvp
+def _gather_copies(x: jax.Array, live: jax.Array, first: jax.Array) -> jax.Array:
+    """It reads `x` once. A select reads it twice, and XLA then computes it twice, at every layer."""
+    return at(x, jnp.where(live, jnp.arange(x.shape[0]), first))
+
+
+_gather_copies.defjvps(lambda tangent, _, x, live, first: zero_unless(live, tangent), None, None)
 
 
 def _vmap(
