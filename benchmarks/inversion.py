@@ -2,7 +2,7 @@
 
 The peer is a two-level `lax.scan` on shifted slices: an outer scan over checkpointed inner ones. It
 is tried with several splits, forms of the step and unrollings, and the fastest counts. `fd.scan`
-gets as many checkpoints as fit in that one's memory.
+is tried with a few numbers of checkpoints that fit in that one's memory.
 """
 
 import argparse
@@ -57,15 +57,15 @@ def main():
     root = args.steps**0.5
     splits = [n for n in range(2, args.steps) if args.steps % n == 0 and root / 2 <= n <= 2 * root]
 
-    def fastest(choices):
-        forms = {choice: gradient(two_level, *choice) for choice in choices}
-        times = race({c: functools.partial(f, speed) for c, f in forms.items()}, 0.1, rounds=3)
+    def fastest(listen, choices):
+        forms = {choice: gradient(listen, *choice) for choice in choices}
+        times = race({c: functools.partial(f, speed) for c, f in forms.items()}, 0.1, rounds=5)
         choice = min(times, key=times.get)
         return choice, forms[choice]
 
     few = splits[:: max(1, len(splits) // 4)]
-    (inner, again, _), _ = fastest(itertools.product(few, (False, True), [1]))
-    (_, _, unroll), peer = fastest((inner, again, unroll) for unroll in (1, 2, 3, 6))
+    (inner, again, _), _ = fastest(two_level, itertools.product(few, (False, True), [1]))
+    (_, _, unroll), peer = fastest(two_level, [(inner, again, n) for n in (1, 2, 3, 6)])
     best = f"lax.scan, {args.steps // inner} x {inner}, {unroll=}{', steps recomputed' * again}"
     allowed = temp_bytes(peer, speed)
 
@@ -73,8 +73,9 @@ def main():
     count = 2 + (allowed - memory(2)) // (memory(3) - memory(2))
     while memory(count) > allowed:
         count -= 1
+    (count,), own = fastest(waves.listen, [(max(1, count * n // 6),) for n in (4, 5, 6)])
     ours = f"fd.scan, {count} checkpoints"
-    contenders = {ours: gradient(waves.listen, count), best: peer}
+    contenders = {ours: own, best: peer}
     got, want = (f(speed) for f in contenders.values())
     assert np.linalg.norm(got - want) < 1e-3 * np.linalg.norm(want)
     times = race({name: lambda f=f: f(speed) for name, f in contenders.items()}, 3.0)

@@ -182,6 +182,26 @@ def test_steps_that_move_large_leaves(name, options):
         np.testing.assert_allclose(a, b, atol=1e-4 * np.abs(b).max())
 
 
+@pytest.mark.parametrize("how", ["vmap", "Auto", "Explicit", "shard_map"])
+def test_large_leaves_move_in_a_batch_and_on_a_mesh(how):
+    def last(loop, x, **options):
+        body = lambda i, s: (jnp.sin(s[0]) * 0.9 - 0.5 * s[1], s[0])
+        return jnp.sum(loop(body, (x, 2 * x), 11, **options)[0] ** 2)
+
+    x = np.random.default_rng(0).standard_normal((4, 4096), "float32")
+    want = jax.grad(lambda x: last(scan, x))(x)
+    gradient = jax.grad(lambda x: last(fd.loop, x, checkpoints=4))
+    if how == "vmap":
+        got = jax.jit(jax.vmap(gradient))(x)
+    else:
+        kind = getattr(jax.sharding.AxisType, how, jax.sharding.AxisType.Auto)
+        with jax.set_mesh(jax.make_mesh((4,), ("x",), (kind,), devices=jax.devices("cpu"))):
+            if how == "shard_map":
+                gradient = jax.shard_map(gradient, in_specs=jax.P("x"), out_specs=jax.P("x"))
+            got = jax.jit(gradient)(jax.device_put(x, jax.P("x")))
+    np.testing.assert_allclose(got, want, atol=1e-4 * np.abs(want).max())
+
+
 def test_every_stride_is_optimal():
     cases = [(n, s) for n in range(2, 120) for s in range(2, 9)]
     cases += [(MAX_STEPS, s) for s in (2, 3, 30, 50_000, 10**6, MAX_STEPS - 1)]

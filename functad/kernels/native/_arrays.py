@@ -136,19 +136,13 @@ class Ring:
         first = self.starts[name] // dtype.itemsize + self.margin[0] * self.pitch + self.left
         return base + (first + dy * self.pitch + dx)
 
-    def clear(self, rows: Int) -> None:
-        """Zero every slot, as far as a block of so many rows and its margins reach."""
-        count = (rows + 2 * self.margin[0]) * self.pitch
-        with self.code.loop(0, self.depth + 1) as slot:
-            plane = self.memory + slot * self.plane_bytes
-            if self.margin[0] == 0 and self.plane_bytes < 2**16:
-                return self.code.clear(plane, self.plane_bytes)
-            for name in self.dtypes:
-                self.code.clear(self.at(plane, name, 0, -self.margin[0], -self.left), count)
+    def clear(self, block: Block) -> None:
+        """Zero every slot, as far as the block and its margins reach."""
+        code, margin = self.code, self.margin[0]
+        with code.loop(0, self.depth + 1) as slot, code.loop(-margin, block.size[1] + margin) as y:
+            self.clear_row(block, self.memory + slot * self.plane_bytes, y)
 
-    def clear_row(self, z: Int, y: Int, columns: Int) -> None:
-        """Zero a row of a block with so many columns, and its margins."""
-        plane = self.plane(z)
-        with self.code.loop(-self.left, columns + self.left, 16) as x:
+    def clear_row(self, block: Block, plane: Pointer, y: Int) -> None:
+        with self.code.loop(-self.left, block.size[2] + self.left, 16) as x:
             for name, dtype in self.dtypes.items():
                 store(self.at(plane, name, y * self.pitch + x), constant(0, dtype, 16))

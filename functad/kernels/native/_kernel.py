@@ -203,7 +203,7 @@ class Writer:
         staged = [(s, self._sides(self.sources[s], block)) for s in job.staged]
         ends = [self._sides(array, block) for _, array in self.collected]
         if job.cuts:
-            self.cuts.clear(block.size[1])
+            self.cuts.clear(block)
 
         def steps(axis: int) -> Any:
             if axis == 1 and self.shape.ndim < 3:
@@ -221,7 +221,8 @@ class Writer:
                         self._stage(block, z + reach[0], y + reach[1], source, sides, fill)
                 if job.deposit_rows:
                     with beyond(-2 * spread[0], -2 * spread[1]):
-                        self.deposits.clear_row(z + spread[0], y + spread[1], block.size[2])
+                        plane = self.deposits.plane(z + spread[0])
+                        self.deposits.clear_row(block, plane, y + spread[1])
                 if job.common:
                     with beyond(-lag[0], -lag[1]):
                         self._compute_common(block, z, y)

@@ -69,6 +69,28 @@ def test_random_cells_in_many_blocks_at_each_vector_width(seed, small_guarded_bl
         check(cell, p, *fields, radius=radius, boundary=boundary, backend="native", tolerance=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("boundary", "grid"),
+    [
+        ("zero", (21, 19, 37)),
+        ("edge", (40, 35)),
+        ("reflect", (17, 22, 9)),
+        ("wrap", (30, 290)),
+        ("symmetric", (300,)),
+    ],
+)
+def test_a_network_deposits_its_gradients(boundary, grid, small_guarded_blocks):
+    radius = (1, 1, 1) if len(grid) == 3 else (1, 6)[-len(grid) :]
+    entries = np.prod(np.multiply(radius, 2) + 1)
+
+    def cell(p, u, v):
+        return jnp.tanh(u.ravel() @ p).sum() * v.mean()  # The second field's gradient is one cut.
+
+    fields = normal(*grid, seed=1), normal(*grid, seed=2)
+    p = normal(entries, 8) / 5
+    check(cell, p, *fields, radius=radius, boundary=boundary, backend="native", tolerance=1e-4)
+
+
 @pytest.mark.parametrize("boundary", ["wrap", "symmetric"])
 def test_a_radius_far_beyond_the_grid(boundary, small_guarded_blocks):
     cell = lambda p, w: jnp.sin(w[0, 3] * p) * w[14, 18] + w[7, 0]
