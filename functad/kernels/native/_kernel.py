@@ -48,6 +48,7 @@ from functad.kernels.native._arrays import HIGH, LOW, Block, GridArray, Ring
 from functad.kernels.native._cuts import Offset
 from functad.kernels.native._job import Collected, Job, Source, offset_of
 from functad.kernels.native._layout import TABLES, largest_block
+from functad.kernels.native._neighbours import Common
 from functad.kernels.native._plan import MAX_TASKS
 
 _MAX_SCRATCH = 2**28
@@ -304,16 +305,22 @@ class Writer:
     def _compute_common(self, block: Block, z: Int, y: Int) -> None:
         ring, planes = self.common, self._planes(z)
         plane = ring.plane(z)
+        by_start: dict[int, list[Common]] = {}  # Only some are read from before the row's start.
+        for value in self.job.common:
+            lags = any(offset[2] for offset in value.uses.values())
+            by_start.setdefault(-ring.margin[1] * lags, []).append(value)
         ask_for = self._prefetcher(block, z, y)
-        with self._vectors(block, self.width, -ring.margin[1]) as (x, _):
-            ask_for(x, self.width)
-            read = functools.partial(self._staged, planes, y * self.fields.pitch + x)
-            emitters = {
-                shift: self.common_emitter.cells(functools.partial(read, shift, self.width))
-                for _, shift, _ in self.job.common
-            }
-            for node, shift, _ in self.job.common:
-                store(ring.at(plane, node, y * ring.pitch + x), emitters[shift].vector(node))
+        for start, values in by_start.items():
+            with self._vectors(block, self.width, start) as (x, _):
+                if values is max(by_start.values(), key=len):
+                    ask_for(x, self.width)
+                read = functools.partial(self._staged, planes, y * self.fields.pitch + x)
+                emitters = {
+                    shift: self.common_emitter.cells(functools.partial(read, shift, self.width))
+                    for _, shift, _ in values
+                }
+                for node, shift, _ in values:
+                    store(ring.at(plane, node, y * ring.pitch + x), emitters[shift].vector(node))
 
     def _compute(self, block: Block, z: Int, y: Int) -> None:
         code, job, lanes = self.code, self.job, self.lanes
