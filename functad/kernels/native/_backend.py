@@ -22,7 +22,7 @@ from functad.kernels.native import _job, _plan
 from functad.kernels.native._arrays import constants_of
 from functad.kernels.native._job import Job, Source, in_3d
 from functad.kernels.native._kernel import Shape, Writer
-from functad.kernels.native._layout import header, largest_block, private_rows
+from functad.kernels.native._layout import header, largest_block, private_rows, ring_block
 
 
 class Prepared(NamedTuple):
@@ -98,7 +98,8 @@ def shape_of(prepared: Prepared, target: Target, row: int) -> Shape:
     while lanes > row:
         lanes //= 2
     constants = [constants_of(in_3d(cell.fields[s.number].sides, (0, 0))) for s in job.staged]
-    return Shape(target, cell.ndim, lanes, tuple(constants))
+    block = ring_block(job, cell.ndim, lanes, row)
+    return Shape(target, cell.ndim, lanes, block, tuple(constants))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,7 +166,7 @@ class Native:
         kernel, scratch, sums = _compile(job, shape)
         plan = _plan.plan(
             in_3d(grid, 1),
-            largest_block(job, cell.ndim, shape.lanes),
+            largest_block(job, cell.ndim, shape.lanes, grid[-1]),
             halo=np.maximum(job.reach, job.spread).tolist(),
             spread=job.spread,
             lanes=shape.lanes,

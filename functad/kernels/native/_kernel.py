@@ -47,7 +47,7 @@ from functad.codegen.native import (
 from functad.kernels.native._arrays import HIGH, LOW, Block, GridArray, Ring
 from functad.kernels.native._cuts import Offset
 from functad.kernels.native._job import Collected, Job, Source, offset_of
-from functad.kernels.native._layout import TABLES, largest_block
+from functad.kernels.native._layout import TABLES
 from functad.kernels.native._neighbours import Common
 from functad.kernels.native._plan import MAX_TASKS
 
@@ -61,6 +61,7 @@ class Shape:
     target: Target
     ndim: int
     lanes: int
+    block: tuple[int, int, int]  # The largest that the rings hold.
     constants: Sequence[Any]  # For each staged field, by axis: the constants before and after it.
 
 
@@ -130,7 +131,7 @@ class Writer:
 
     def _reserve_rings(self) -> None:
         code, job = self.code, self.job
-        largest = largest_block(job, self.shape.ndim, self.lanes)
+        largest = self.shape.block
         staged = {(s.number, c): s.dtype for s in job.staged for c in s.staged}
         # Common values cover the cells before the block too. Near its corners some are made of
         # entries that were never staged, but no cell reads those.

@@ -14,10 +14,22 @@ from functad.kernels.native._plan import Plan
 TABLES = 8  # Where the boundary tables start in the header.
 
 _RINGS_BYTES = 448 * 1024  # They should stay in a core's own cache.
+# In 3-D, rings have one of two widths. Memory delivers whole rows up to twice as fast as pieces of
+# them, but short rows in wide rings are a tenth slower.
+_SHORT_ROW = 128
+_LONG_ROW = 512
 
 
-def largest_block(job: Job, ndim: int, lanes: int) -> tuple[int, int, int]:
-    """Along z a block may have any length. The others are set by what the rings hold."""
+def ring_block(job: Job, ndim: int, lanes: int, row: int) -> tuple[int, int, int]:
+    """The block that the rings are made for. All short rows share one, and so do all long rows."""
+    return largest_block(job, ndim, lanes, min(row, _SHORT_ROW + 1))
+
+
+def largest_block(job: Job, ndim: int, lanes: int, row: int) -> tuple[int, int, int]:
+    """The limits on a block, in a grid whose rows have `row` cells.
+
+    Along z there is none. The others are set by what the rings hold.
+    """
     staged = sum(len(s.staged) * held_as(s.dtype).itemsize for s in job.staged)
     cuts = sum(held_as(cut.dtype).itemsize for cut in job.cuts)
     cuts += sum(dtype.itemsize for dtype in job.deposit_rows.values())
@@ -27,8 +39,10 @@ def largest_block(job: Job, ndim: int, lanes: int) -> tuple[int, int, int]:
     shortest = round_up(4 * job.spread[2] + 8 * lanes, 16)
     if ndim < 3:
         return 2**30, 1, max(min(cells // 16 * 16, 2048), shortest)
-    columns = max(128 if cell_bytes else 1024, shortest)
-    return 2**30, max(min(cells // columns, 64), 4 * job.spread[1] + 4, 8), columns
+    columns = _SHORT_ROW if row <= _SHORT_ROW else _LONG_ROW
+    columns = max(columns if cell_bytes else 1024, shortest)
+    rows = cells // min(max(row, _SHORT_ROW), columns)
+    return 2**30, max(min(rows, 64), 4 * job.spread[1] + 4, 8), columns
 
 
 def header(

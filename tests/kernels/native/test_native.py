@@ -69,6 +69,18 @@ def test_random_cells_in_many_blocks_at_each_vector_width(seed, small_guarded_bl
         check(cell, p, *fields, radius=radius, boundary=boundary, backend="native", tolerance=1e-4)
 
 
+@pytest.mark.parametrize("grid", [(3, 70, 129), (4, 40, 512), (3, 20, 1100)])
+def test_long_rows_in_three_dimensions(grid, monkeypatch):
+    monkeypatch.setattr(_backend, "compile_kernel", compile_guarded)
+    monkeypatch.setattr(_backend, "_compile", _backend._compile.__wrapped__)
+    monkeypatch.setattr(_plan, "_WORTH_THREADS", np.inf)  # So blocks are as large as they may be.
+
+    def cell(p, u):
+        return jnp.tanh(p * u[0, 1, 2] * u[2, 0, 1]) + u[1, 2, 0] * u[1, 1, 1]
+
+    check(cell, 0.7, normal(*grid), radius=(1, 1, 1), boundary="wrap", backend="native")
+
+
 @pytest.mark.parametrize(
     ("boundary", "grid"),
     [
