@@ -45,6 +45,8 @@ from functad.tree import ravel, static_field
 Function = Callable[[list[Array]], Array]
 
 _MANY_COLOURS = 64  # From here on, a traced index is worth a warning.
+_FEW_COLOURS = 16
+_MOST_UNROLLED = 2000  # Equations, in the sweeps of all colours.
 _MOST_CONSTANTS = 2**20  # Larger seeds would make the program slow to compile.
 
 
@@ -203,10 +205,28 @@ def _assemble(fun: Function, primals: list[Array], plan: Plan) -> Entries:
         # With constant seeds, the compiler works out the linear parts of the function beforehand.
         pairs = zip(colours, seeded, strict=True)
         seeds = [(own == np.arange(count)[:, None]).astype(x.dtype) for own, x in pairs]
-        data = _entries(jax.vmap(along)(seeds), colouring)
+        if _worth_unrolling(trace(for_colour, jnp.int32(0)).jaxpr, count):
+            data = _entries_of_each([along([*row]) for row in zip(*seeds, strict=True)], colouring)
+        else:
+            data = _entries(jax.vmap(along)(seeds), colouring)
     else:
         data = _entries(in_chunks(for_colour, count, None)[0], colouring)
     return Entries(data, _Indices(pattern))
+
+
+def _worth_unrolling(sweep: core.ClosedJaxpr, count: int) -> bool:
+    """On a CPU, a few short sweeps run faster apart than under `vmap`, and compile quickly."""
+    names = [eqn.primitive.name for eqn in equations(sweep)]
+    if jax.default_backend() != "cpu" or sweep.effects or {"scan", "while"} & set(names):
+        return False
+    return count <= _FEW_COLOURS and count * len(names) <= _MOST_UNROLLED
+
+
+def _entries_of_each(results: list[Array], colouring: Colouring) -> Array:
+    """A conditional stops XLA from fusing the sweeps into the gather, which has no vector code."""
+    read = functools.partial(_entries, colouring=colouring)
+    either = jax.lax.optimization_barrier(jnp.ones((), bool))
+    return jax.lax.cond(either, read, read, jnp.stack(results))
 
 
 def _typed(seed: Array, like: Array) -> Array:

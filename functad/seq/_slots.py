@@ -173,7 +173,7 @@ def _has_wide_rows(x: jax.Array) -> bool:
 
 @jax.custom_jvp
 def _gather_copies(x: jax.Array, live: jax.Array, first: jax.Array) -> jax.Array:
-    """It reads `x` once. A select reads it twice, and XLA then computes it twice, at every layer."""
+    """It reads `x` once. A select reads it twice, and XLA then computes it twice in each layer."""
     return at(x, jnp.where(live, jnp.arange(x.shape[0]), first))
 
 
