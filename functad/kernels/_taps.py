@@ -233,7 +233,7 @@ def _tap(cell: Cell, field: int, numbers: np.ndarray) -> Tap:
     channels = max(1, int(np.prod(cell.window_avals[field].shape[cell.ndim :])))
     position, channel = np.divmod(numbers.ravel(), channels)
     breaks = 1 + np.flatnonzero((np.diff(position) != 0) | (np.diff(channel) != 1))
-    width = max(1, int(np.gcd.reduce([*breaks, numbers.size])))
+    width = max(1, int(np.gcd.reduce(np.array([*breaks, numbers.size]))))
     starts = np.stack([channel, *np.unravel_index(position, cell.window)], 1)[::width]
     return Tap(field, tuple(map(tuple, starts.tolist())), width, numbers.shape)
 

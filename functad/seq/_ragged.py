@@ -174,7 +174,7 @@ def element(lists: Lists, slot: ArrayLike, in_range: ArrayLike = True) -> PyTree
     return map_columns(lists.values, column, inner_list)
 
 
-def element_of_row(lists: Lists, row: Index, index: ArrayLike) -> PyTree:
+def element_of_row(lists: Lists, row: Index, index: Index) -> PyTree:
     """An element of one of the lists. A negative index counts from that list's end."""
     start, size = span(lists, row)
     j = jnp.where(index < 0, size + index, index)
