@@ -194,6 +194,10 @@ def with_rule(rule):
     return ours, functools.partial(plain_loop, step=lambda w, i, x: plain_stencil(w, x, ruled))
 
 
+def jacobian(transform):
+    return lambda w, x: transform(plain_stencil, 1)(w, x) @ jnp.cos(x)
+
+
 CPU = jax.default_backend() == "cpu"
 CAPABILITIES = {
     "seq": (functools.partial(lists, packed=fd.pack(LISTS)), plain_lists),
@@ -205,6 +209,7 @@ CAPABILITIES = {
     "loop": (loop(checkpoints=2), plain_loop),
     "loop with until": (until, plain_until),
     "scan": (scanned(fd.scan), scanned(lax.scan)),
+    "sparse_jacobian": (jacobian(fd.sparse_jacobian), jacobian(jax.jacfwd)),
     "custom_jvp": with_rule(skewed),
     "custom_vjp": with_rule(halved),
 }

@@ -117,6 +117,11 @@ def _main_result(traced: Traced) -> Callable[[list[jax.Array]], jax.Array]:
 
 def _check_inputs(part: Partition, primals: list[jax.Array]) -> None:
     for name, x in zip(part.names(), primals, strict=True):
+        if any(map(jax.export.is_symbolic_dim, x.shape)):
+            raise TypeError(
+                f"{name} has the symbolic shape {x.shape}, but a sparsity pattern is found for "
+                "fixed sizes. Export the function once for each size."
+            )
         if jnp.iscomplexobj(x):
             raise TypeError(
                 f"{name} is {describe(x)}, but a sparse derivative needs it to be real. Split it "

@@ -6,11 +6,11 @@ To read the code, begin with `_columns.py`, which says how lists are stored, and
 which works through a nested map. The modules fall in four groups:
 
     storage      _values, _casts, _hints, _columns, _to_columns, _from_columns, _from_lengths,
-                 _ragged, _pack, _like, _arrow, _loads, _shapes, _batches
+                 _ragged, _pack, _like, _arrow, _loads, _shapes, _batches, _parts
     tracing      _scope, _roles, _batched, _collective, _slots, _custom_rules, _body, _purity,
                  _repeated, _pairs
     functions    _forms, _zip, _map, _reduce, _running, _totals, _segment, _rearrange, _concat,
-                 _order, _match, _scan
+                 _order, _match, _scan, _dense
     trees        _links, _trees, _levels, _fold
 """
 

@@ -1,10 +1,11 @@
 """`vmap` over structs: `jax.vmap` gets only the mapped leaves, and the rest is closed over."""
 
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from functad.core import call_naming, wraps
 from functad.transforms._groups import Grouping, labels_of
@@ -15,7 +16,7 @@ from functad.tree import (
     PyTree,
     Treedef,
     Watch,
-    checked_wrap,
+    Wrapped,
     describe,
     flatten,
     is_rows,
@@ -31,6 +32,12 @@ Axis = int | None
 
 def _is_axis(x: object) -> bool:
     return x is None or type(x) is int
+
+
+def _is_sparse_matrix(x: object) -> bool:
+    """`jax.vmap` must get these whole, since it also changes the shape that they record."""
+    sparse = sys.modules.get("jax.experimental.sparse")
+    return sparse is not None and isinstance(x, sparse.BCOO | sparse.BCSR)
 
 
 def vmap(
@@ -71,7 +78,7 @@ def vmap(
         ]
         opened = tuple(None if skip else x for skip, x in zip(untouched, args, strict=True))
         originals: list[Mutable] = []
-        leaves, treedef = flatten((opened, kwargs), name=name, objects=originals)
+        leaves, treedef = flatten((opened, kwargs), _is_sparse_matrix, name, objects=originals)
         treedef.check_static(name, hashable=False)
         axes = _axes_by_leaf(specs, leaves, treedef, name)
         if any(axes):
@@ -87,7 +94,8 @@ def vmap(
             rebuilt, keywords = treedef.unflatten(own, copies)
             given = [x if skip else y for skip, x, y in zip(untouched, args, rebuilt, strict=True)]
             watch = Watch(copies)
-            result = checked_wrap(f(*given, **keywords), "result")
+            result = Wrapped._of(*flatten(f(*given, **keywords), _is_sparse_matrix, "result"))
+            result._treedef.check_static("result", hashable=False)
             if any(grouping.labels):
                 _check_rows_axes(unwrap(result), out_axes, "out_axes", "result")
             changes = watch.changes()
@@ -167,12 +175,12 @@ def _check_sizes(
     for i, (leaf, axis) in enumerate(zip(leaves, axes, strict=True)):
         if axis is None:
             continue
-        if not -jnp.ndim(leaf) <= axis < jnp.ndim(leaf):
+        if not -np.ndim(leaf) <= axis < np.ndim(leaf):
             raise ValueError(
                 f"{show(name, treedef.paths[i])} is {describe(leaf)}, which has no axis {axis} to "
                 "map over. Give it None in in_axes."
             )
-        first_with_size.setdefault(jnp.shape(leaf)[axis], i)
+        first_with_size.setdefault(np.shape(leaf)[axis], i)
     sizes = {*first_with_size, size} - {None}
     if not sizes:
         raise ValueError(

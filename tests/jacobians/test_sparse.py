@@ -381,6 +381,9 @@ def test_errors_name_the_cause(monkeypatch):
         fd.sparse_jacobian(lambda rows: rows.values)(fd.Rows(jnp.arange(4), x, (9,)))
     with pytest.raises(ValueError, match=r"gather at .* over 2\*\*31 entries"):
         fd.sparse_jacobian(lambda x, i: x[i])(np.ones(50_000, "float32"), np.arange(50_000))
+    any_size = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), "float32")
+    with pytest.raises(TypeError, match=r"x has the symbolic shape \(n,\)"):
+        jax.eval_shape(fd.sparse_jacobian(lambda x: x * x), any_size)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(ImportError, match="pip install scipy"):
         fd.sparse_jacobian(jnp.sin)

@@ -1,6 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import sparse
 
 import functad as fd
 from tests.tree.structs import Child, Plain
@@ -14,6 +15,13 @@ def test_axes_may_be_structs():
     out = mapped(Plain([X, X[:, 0], 2.0]), k=jnp.arange(3.0))
     np.testing.assert_allclose(out["y"], X * X[:, :1] * 2 + jnp.arange(3.0))
     assert (out["same"].shape, out["n"].w.shape, out["n"].n) == ((2,), (3,), "s")
+
+
+@pytest.mark.parametrize("kind", [sparse.BCOO, sparse.BCSR])
+def test_sparse_matrices_go_in_and_come_out(kind):
+    stack = fd.vmap(lambda x: Child(kind.fromdense(jnp.diag(x), nse=3), "s"))(X + 1)
+    np.testing.assert_array_equal(stack.w.todense(), [np.diag(x) for x in X + 1])
+    np.testing.assert_array_equal(fd.vmap(lambda m, x: m.w @ x)(stack, X), X * (X + 1))
 
 
 def test_unmapped_arguments_pass_untouched():
