@@ -294,8 +294,7 @@ def test_a_jacobian_is_not_mistaken_for_a_list(outputs):
 def test_the_modules_import_each_other_in_one_order():
     imports = {}
     for path in pathlib.Path(seq.__file__).parent.glob("_[a-z]*.py"):
-        text = path.read_text()
-        assert not re.search(r"^ +(import \w+|from \S+ import)", text, re.MULTILINE), path
-        lines = re.findall(r"^from functad\.seq(?:\.(\w+) import| import (.*))", text, re.MULTILINE)
+        # An import inside a function counts too.
+        lines = re.findall(r"from functad\.seq(?:\.(\w+) import| import (.*))", path.read_text())
         imports[path.stem] = {name for one, many in lines for name in (one or many).split(", ")}
     assert set(graphlib.TopologicalSorter(imports).static_order()) == set(imports)

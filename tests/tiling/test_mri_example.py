@@ -93,8 +93,9 @@ def test_learns_from_files_with_nans(save, tmp_path):
 def test_the_unet_learns_by_tiles(save, tmp_path, capsys):
     pytest.importorskip("matplotlib")
     # Stripes, since from half a ball it would learn where the ball is, and not how it looks.
-    stripes = np.sin(np.indices(MASK.shape).T @ [0.9, 0.7, 0.5]).T > 0
-    image = IMAGE + np.float32(1000 * stripes - 500 * MASK)
+    noise = np.tile(IMAGE - np.float32(500 * MASK), (1, 1, 8))  # Too large for one tile.
+    stripes = np.sin(np.indices(noise.shape).T @ [0.9, 0.7, 0.5]).T > 0
+    image = noise + np.float32(1000 * stripes)
     files = "--image", save("t1.nii", image), "--labels", save("m.nii", stripes.astype("uint8"))
     options = "--model", "unet", "--memory", "1MB", "--updates", "30", "--out", str(tmp_path)
     assert mri.main([*files, *options]) > 0.9
