@@ -90,8 +90,8 @@ def _sized(survey: Survey, choices: Sequence[Choice], sweep: Sweep) -> Plan:
         chosen = [choice._replace(axis=axis) for choice, axis in zip(choices, axes, strict=True)]
         return Plan(axes, survey.program(chosen), survey.failures)
 
-    def footprint(axes: tuple[Axis, ...], workspaces: float = 1.5) -> int:
-        return _footprint(build(axes), sweep, workspaces)
+    def footprint(axes: tuple[Axis, ...]) -> int:
+        return _footprint(build(axes), sweep, workspaces=1.5)
 
     def within_budget(plan: Plan) -> Plan:
         workspace = plan.memory_analysis(sweep).temp_size_in_bytes
@@ -108,10 +108,15 @@ def _sized(survey: Survey, choices: Sequence[Choice], sweep: Sweep) -> Plan:
         [port.type for port in (*sweep.inputs, *sweep.results) if port.kind is not Kind.SHARED]
     )
     guess = 5 * streamed / math.prod(axis.size for axis in axes) + 16 * 4**sweep.order
-    # XLA hands over a tile's results before it frees the workspace, so on a busy machine two may
-    # overlap for a moment. That is allowed for, but is no reason to refuse a call.
-    for workspaces in (2, 1.5):
-        measure = functools.partial(footprint, workspaces=workspaces)
+
+    def cautious_footprint(axes: tuple[Axis, ...]) -> int:
+        # XLA hands over a tile's results before it frees the workspace, so on a busy machine two
+        # may overlap for a moment.
+        scratch = _workspace.convolution_scratch(build(axes).jaxpr)
+        return _footprint(build(axes), sweep, workspaces=2) + min(scratch, memory // 2)
+
+    # The caution is no reason to refuse a call.
+    for measure in (cautious_footprint, footprint):
         found, needed = _fit(axes, memory, guess, measure)
         if needed <= memory:
             return within_budget(build(found))

@@ -1,4 +1,4 @@
-"""Make the C allocator give a tile's workspace back to the system once the tile is done.
+"""Memory that a tile takes on a CPU beyond XLA's own count, and how to give it back.
 
 On a CPU, XLA takes a program's temporary buffers from `malloc` in one block, the *workspace*, on
 whichever thread of its pool runs the program. glibc gives each thread its own heap, and keeps freed
@@ -11,17 +11,36 @@ memory until they are touched. So we pad the workspace past that size, with a bu
 that never runs.
 """
 
+import os
 import platform
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend import core
+from jax.extend.core import primitives
 
-from functad.core import evaluate
+from functad.core import abstract, equations, evaluate
 
 _ALWAYS_MAPPED = 32 << 20  # glibc's largest M_MMAP_THRESHOLD.
 _NEGLIGIBLE = 1 << 20  # Not worth compiling the program a second time.
+_THREAD_SCRATCH = 2 << 20  # What a thread keeps after even a small convolution.
+
+
+def convolution_scratch(jaxpr: core.ClosedJaxpr) -> int:
+    """An estimate of the bytes that convolutions take from `malloc`, outside the workspace.
+
+    They copy about as much as they read and write, and the allocator keeps that.
+    """
+    if jax.default_backend() != "cpu":
+        return 0
+    sizes = []
+    for eqn in equations(jaxpr):
+        if eqn.primitive is primitives.conv_general_dilated_p:
+            arrays = [abstract(v.aval) for v in (*eqn.invars, *eqn.outvars)]
+            sizes.append(sum(x.size * x.dtype.itemsize for x in arrays))
+    return max(sizes) + _THREAD_SCRATCH * (os.cpu_count() or 1) if sizes else 0
 
 
 def is_kept(size: int) -> bool:

@@ -54,3 +54,20 @@ def test_results_that_the_destination_keeps_are_not_written_over():
     assert len(out.parts) == 8
     for box, cells in out.parts:
         np.testing.assert_array_equal(cells, 2 * x[box])
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU's convolutions use malloc")
+def test_a_tile_leaves_room_for_the_scratch_memory_of_a_convolution(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 4)  # Enough threads to ask for half the budget.
+
+    def blur(w, x):
+        return jax.lax.conv(x[None, None], w[None, None], (1, 1), "SAME")[0, 0]
+
+    rng = np.random.default_rng(0)
+    w = rng.standard_normal((3, 3), "float32")
+    x = rng.standard_normal((1500, 1500), "float32")
+    budget = 16 << 20
+    got = fd.tiled(blur, memory=budget)(w, x)
+    (_, sweep, *_), plan = next(reversed(_plan._PLANS.items()))
+    assert _plan._footprint(plan, sweep, workspaces=2) <= budget // 2
+    np.testing.assert_allclose(got, blur(w, x), atol=1e-4)
