@@ -14,6 +14,7 @@ The rule sees a `jit`, a `scan` or a `cond` as one equation. `_descend.py` appli
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -177,3 +178,8 @@ def abstract(x: Any, shape: Sequence[int] | None = None) -> jax.ShapeDtypeStruct
     aval = x if isinstance(x, jax.ShapeDtypeStruct | jax.core.ShapedArray) else jax.typeof(x)
     shape = aval.shape if shape is None else tuple(shape)
     return jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=aval.weak_type)
+
+
+def nbytes(*avals: Any) -> int:
+    """The bytes that arrays of these types take together. A token takes none."""
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in avals if hasattr(x, "dtype"))

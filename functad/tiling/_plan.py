@@ -17,6 +17,7 @@ from functad.core import (
     equations,
     evaluate,
     is_custom,
+    nbytes,
 )
 from functad.tiling import _workspace
 from functad.tiling._invocation import Invocation
@@ -104,8 +105,8 @@ def _sized(survey: Survey, choices: Sequence[Choice], sweep: Sweep) -> Plan:
             raise _too_little(survey, memory, needed, axes, "Give a smaller tile, or none")
         return within_budget(build(axes)) if memory else build(axes)
     memory = memory or DEFAULT_MEMORY
-    streamed = _bytes(
-        [port.type for port in (*sweep.inputs, *sweep.results) if port.kind is not Kind.SHARED]
+    streamed = nbytes(
+        *(port.type for port in (*sweep.inputs, *sweep.results) if port.kind is not Kind.SHARED)
     )
     guess = 5 * streamed / math.prod(axis.size for axis in axes) + 16 * 4**sweep.order
 
@@ -144,10 +145,6 @@ def _fit(
     return best, tried[best]
 
 
-def _bytes(types: Sequence[jax.ShapeDtypeStruct]) -> int:
-    return sum(x.size * x.dtype.itemsize for x in types)
-
-
 def _footprint(plan: Plan, sweep: Sweep, workspaces: float) -> int:
     """The most bytes in use while tiles are streamed through a program, on host and device.
 
@@ -155,12 +152,12 @@ def _footprint(plan: Plan, sweep: Sweep, workspaces: float) -> int:
     """
     types = plan.types(sweep)
     stats = plan.memory_analysis(sweep)
-    shared = _bytes(
-        [x for x, port in zip(types, sweep.inputs, strict=True) if port.kind is Kind.SHARED]
+    shared = nbytes(
+        *(x for x, port in zip(types, sweep.inputs, strict=True) if port.kind is Kind.SHARED)
     )
     # A tile's inputs and their copy on the device, the next ones, and those as the file has them
     # (perhaps twice as wide). Then its results, and the last tile's with their copy on the host.
-    streams = 5 * (_bytes(types) - shared) + 3 * stats.output_size_in_bytes
+    streams = 5 * (nbytes(*types) - shared) + 3 * stats.output_size_in_bytes
     return int(workspaces * stats.temp_size_in_bytes) + shared + streams
 
 

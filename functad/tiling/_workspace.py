@@ -21,7 +21,7 @@ from jax import Array, lax
 from jax.extend import core
 from jax.extend.core import primitives
 
-from functad.core import abstract, equations, evaluate
+from functad.core import equations, evaluate, nbytes
 
 _ALWAYS_MAPPED = 32 << 20  # glibc's largest M_MMAP_THRESHOLD.
 _NEGLIGIBLE = 1 << 20  # Not worth compiling the program a second time.
@@ -35,11 +35,11 @@ def convolution_scratch(jaxpr: core.ClosedJaxpr) -> int:
     """
     if jax.default_backend() != "cpu":
         return 0
-    sizes = []
-    for eqn in equations(jaxpr):
-        if eqn.primitive is primitives.conv_general_dilated_p:
-            arrays = [abstract(v.aval) for v in (*eqn.invars, *eqn.outvars)]
-            sizes.append(sum(x.size * x.dtype.itemsize for x in arrays))
+    sizes = [
+        nbytes(*(v.aval for v in (*eqn.invars, *eqn.outvars)))
+        for eqn in equations(jaxpr)
+        if eqn.primitive is primitives.conv_general_dilated_p
+    ]
     return max(sizes) + _THREAD_SCRATCH * (os.cpu_count() or 1) if sizes else 0
 
 

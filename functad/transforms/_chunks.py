@@ -19,7 +19,7 @@ from jax.extend import core
 from jax.interpreters import ad
 from jax.typing import ArrayLike
 
-from functad.core import Program, compat, equations, evaluate, lift_literals
+from functad.core import Program, compat, equations, evaluate, lift_literals, nbytes
 from functad.tree import is_tracer
 
 # What one chunk's intermediates may take. A CPU is fastest while they stay in its cache, and an
@@ -113,7 +113,7 @@ def _default_chunk(jaxpr: core.ClosedJaxpr, inputs: Sequence[jax.Array]) -> int:
     """How many rows fit the budget for intermediates."""
     budget = _CPU_BYTES if jax.default_backend() == "cpu" else _ACCELERATOR_BYTES
     # Every chunk reads all residuals, so one much smaller than they are saves little and is slow.
-    budget = max(budget, sum(_bytes(jax.typeof(x)) for x in inputs))
+    budget = max(budget, nbytes(*map(jax.typeof, inputs)))
     return max(1, budget // max(1, _peak_bytes(jaxpr, [False] * len(inputs) + [True])))
 
 
@@ -133,7 +133,7 @@ def _peak_bytes(program: core.Jaxpr | core.ClosedJaxpr, varies: Sequence[bool]) 
         flags = [isinstance(v, core.Var) and v in sizes for v in eqn.invars]
         if not any(flags):
             continue
-        made = {v: _bytes(v.aval) for v in eqn.outvars}
+        made = {v: nbytes(v.aval) for v in eqn.outvars}
         needs = [sum(made.values())]
         for inner in core.jaxprs_in_params(eqn.params):
             # Only a `jit` has the same inputs inside as outside. Of others, assume the worst.
@@ -146,7 +146,3 @@ def _peak_bytes(program: core.Jaxpr | core.ClosedJaxpr, varies: Sequence[bool]) 
             if last_use.get(v, i) == i:
                 live -= sizes.pop(v, 0)
     return peak
-
-
-def _bytes(aval: Any) -> int:
-    return math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0

@@ -8,7 +8,6 @@ import ctypes
 import functools
 import hashlib
 import itertools
-import math
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ from llvmlite import ir
 from functad.codegen._graph import Unsupported
 from functad.codegen.native import _handler, _llvm
 from functad.codegen.native._target import Target, detect, runs_here
+from functad.core import nbytes
 
 _ENTRY = f"""
 declare ptr @{_handler.DISPATCH}(ptr, ptr)
@@ -61,7 +61,7 @@ class Kernel:
         if not results:
             return []
         arrays = [jnp.asarray(x) for x in operands]
-        sizes = [math.prod(x.shape) * x.dtype.itemsize for x in (*arrays, *results)]
+        sizes = [nbytes(x) for x in (*arrays, *results)]
         scratch = min(scratch + -scratch % _handler.LINE, _MOST_SCRATCH)
         widest = max(tasks, default=0) if parallel else 0
         header = [scratch, widest, len(results[0].shape), len(tasks)]
