@@ -44,6 +44,16 @@ def x64():
         yield
 
 
+@pytest.fixture(autouse=True)
+def _device(request):
+    """Native kernels need the CPU, also on a machine whose default device is a GPU."""
+    case = getattr(request.node, "callspec", None)
+    native = case and any(isinstance(x, str) and "native" in x for x in case.params.values())
+    on_cpu = (native or request.node.get_closest_marker("cpu")) and jax.default_backend() != "cpu"
+    with jax.default_device("cpu" if on_cpu else None):
+        yield
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a CUDA device")

@@ -18,8 +18,9 @@ ANYWHERE = [
     "sparse_jacobians",
     "sparse",
     "bridge",
+    "particles",
 ]
-CPU = ["stencils", "particles", "loops", "inversion", "tiled", "sharded_table", "sharded_volume"]
+CPU = ["stencils", "loops", "inversion", "tiled", "sharded_table", "sharded_volume"]
 GPU = ["stencils_gpu"]
 
 

@@ -26,6 +26,7 @@ import mpm
 import register
 
 jax.tree_util.register_dataclass(mpm.Particle)
+DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
 SHAPE = (64, 64, 64)
 STIFFNESS = np.float32(1e-3)
 
@@ -88,7 +89,7 @@ def simulation(count, steps):
     times = {}
     for order, particles in bodies.items():
         runs = {k: functools.partial(f, STIFFNESS, particles) for k, (f, _) in programs.items()}
-        if importlib.util.find_spec("warp"):
+        if DEVICE == "cpu" and importlib.util.find_spec("warp"):
             import _particles_warp
 
             runs["Warp"] = _particles_warp.value_and_gradient(STIFFNESS, particles, SHAPE, steps)
@@ -119,7 +120,7 @@ def scaling(count, steps):
 def with_grid_sample(volume, x, target):
     import torch
 
-    volume, x, target = (torch.tensor(np.asarray(a)) for a in (volume, x, target))
+    volume, x, target = (torch.tensor(np.asarray(a), device=DEVICE) for a in (volume, x, target))
     # PyTorch wants positions from -1 to 1, last axis first. That is done outside the timing.
     scale = 2 / (len(volume) - 1)
     grid = (x.flip(-1) * scale - 1).reshape(1, *volume.shape, 3).requires_grad_()
@@ -128,11 +129,13 @@ def with_grid_sample(volume, x, target):
     def run():
         warped = torch.nn.functional.grid_sample(volume, grid, align_corners=True)
         loss = torch.sum((warped.ravel() - target) ** 2)
-        return loss.item(), torch.autograd.grad(loss, (volume, grid))
+        gradients = torch.autograd.grad(loss, (volume, grid))
+        return loss.item(), gradients  # Reading the loss waits for a GPU.
 
     def in_our_form():
         loss, (d_volume, d_grid) = run()
-        return loss, (d_volume[0, 0].numpy(), scale * d_grid.reshape(-1, 3).flip(-1).numpy())
+        d_x = scale * d_grid.reshape(-1, 3).flip(-1)
+        return loss, (d_volume[0, 0].cpu().numpy(), d_x.cpu().numpy())
 
     return run, in_our_form
 

@@ -1,14 +1,16 @@
-"""Stencils on a GPU, beside plain JAX, PyTorch and a copy of the volume.
+"""Eight stencils on a GPU, beside plain JAX, PyTorch and a copy of their fields.
 
-Times the value of a loss and its gradients for the parameters and the volume. The peers keep their
+Times the value of a loss and its gradients for the parameters and the fields. The peers keep their
 default precision, so their matrix products may use TF32; the stencil is float32 throughout.
 """
 
 import argparse
 import concurrent.futures
 import importlib.util
+import itertools
 import os
 import sys
+import time
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Leave room for PyTorch.
 
@@ -20,6 +22,9 @@ from _harness import machine, race, table
 from _stencil_models._plain import box, pad, slices
 from _stencil_models.diffusion import diffuse
 
+OURS = "fd.stencil"
+COPY = "a copy of the fields"
+SIDES = {"boltzmann": 2048, "automaton": 1024}  # These have many channels.
 CALLS = 20  # Queued together, so that the time is the GPU's and not that of waiting for it.
 
 
@@ -82,15 +87,22 @@ def queued(step, *args):
     return run
 
 
-def compare(name, size, torch_compile):
+def compare(name, grid, torch_compile):
+    """Print the cell's table, and return its row of the summary."""
     model = models.MODELS[name]
-    args = params, x = jax.device_put((model.params, models.volume(size)))
-    plain = {f"JAX, {key}": form for key, form in (model.plain | GPU_FORMS[name]).items()}
-    forms = {"fd.stencil": model.stencil("pallas"), **plain}
+    args = params, *fields = jax.device_put((model.params, *model.fields(grid)))
+    size = sum(x.nbytes for x in fields)
+    plain = {f"JAX, {key}": form for key, form in (model.plain | GPU_FORMS.get(name, {})).items()}
+    start = time.perf_counter()
+    steps = {OURS: models.jax_step(model.stencil("pallas")).lower(*args).compile()}
+    compile_time = time.perf_counter() - start
+    forms = {'fd.stencil, backend="xla"': model.stencil("xla"), **plain}
     with concurrent.futures.ThreadPoolExecutor() as pool:
         jobs = {k: pool.submit(models.jax_step(f).lower(*args).compile) for k, f in forms.items()}
-    steps = {key: job.result() for key, job in jobs.items()}
-    memory = {k: s.memory_analysis().temp_size_in_bytes / x.nbytes for k, s in steps.items()}
+        with jax.default_matmul_precision("highest"):
+            want = models.jax_step(next(iter(plain.values())))(*args)
+    steps |= {key: job.result() for key, job in jobs.items()}
+    memory = {key: step.memory_analysis().temp_size_in_bytes / size for key, step in steps.items()}
     contenders = {key: queued(step, *args) for key, step in steps.items()}
     if importlib.util.find_spec("torch"):
         import torch
@@ -99,39 +111,40 @@ def compare(name, size, torch_compile):
         torch.backends.cudnn.benchmark = True
         peers = {"PyTorch": False} | ({"PyTorch, compiled": True} if torch_compile else {})
         for key, compiled in peers.items() if torch.cuda.is_available() else ():
-            step = torch_step(name, params, x, compiled=compiled, device="cuda")
+            step = torch_step(name, params, *fields, compiled=compiled, device="cuda")
             contenders[key] = queued(step)
-    want = steps["fd.stencil"](*args)
     errors = {key: difference(run(), want) for key, run in contenders.items()}
-    # Forms with no matrix product are in float32 too. Those with one are as much as 1% off.
-    assert errors["JAX, unrolled" if name == "network" else "JAX, slices"] < 1e-4, errors
-    assert all(error < 0.1 for error in errors.values()), errors
+    assert errors[OURS] < 1e-3, errors
+    assert all(error < 0.1 for error in errors.values()), errors  # TF32 is as much as 1% off.
 
-    contenders["a copy of the volume"] = queued(jax.jit(jnp.copy), x)
-    times = {key: t / CALLS for key, t in race(contenders, seconds=0.3, rounds=3).items()}
-    ours = times["fd.stencil"]
-    rows = [
-        (key, t * 1e3, t / ours, memory.get(key, ""), errors.get(key, ""))
-        for key, t in times.items()
-    ]
-    header = ["form", "ms", "time / stencil's", "temporary volumes", "difference"]
-    table(f"{name}, {size}^3", header, rows)
+    contenders[COPY] = queued(jax.jit(lambda xs: list(map(jnp.negative, xs))), fields)
+    times = {key: t / CALLS for key, t in race(contenders, seconds=0.1, rounds=3).items()}
+    ratios = {key: t / times[OURS] for key, t in times.items()}
+    rows = [(k, t * 1e3, ratios[k], memory.get(k, ""), errors.get(k, "")) for k, t in times.items()]
+    header = ["form", "ms", "time / ours", "temporary memory / fields", "error"]
+    table(f"{name}, {' x '.join(map(str, grid))}", header, rows)
     best = min(plain, key=times.__getitem__)
-    print(f"\n{times[best] / ours:.2f} times the speed of the best plain form ({best}).")
+    in_torch = min((ratios[key] for key in ratios if key.startswith("PyTorch")), default="")
+    speed = times[OURS] * 1e3, ratios[best], in_torch, times[OURS] / times[COPY]
+    return name, *speed, memory[OURS], memory[best], compile_time
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--sizes", type=int, nargs="+", default=[256], help="the volume's side")
-    parser.add_argument("--cells", nargs="+", choices=GPU_FORMS, default=list(GPU_FORMS))
+    parser.add_argument("--sizes", type=int, nargs="+", default=[None], help="the grid's side")
+    parser.add_argument("--cells", nargs="+", choices=[*models.MODELS], default=[*models.MODELS])
     parser.add_argument("--torch-compile", action="store_true", help="also time torch.compile")
     args = parser.parse_args()
     if jax.default_backend() != "gpu":
         sys.exit("This benchmark needs a CUDA device.")
     print(machine())
-    for size in args.sizes:
-        for name in args.cells:
-            compare(name, size, args.torch_compile)
+    rows = []
+    for size, name in itertools.product(args.sizes, args.cells):
+        ndim = len(models.MODELS[name].grid)
+        side = size or SIDES.get(name, {2: 4096, 3: 256}[ndim])
+        rows.append(compare(name, (side,) * ndim, args.torch_compile))
+    header = ["cell", "ms", "JAX", "PyTorch", "time / copy", "memory", "JAX's", "compiling, s"]
+    table("functad's time, and its speed as a multiple of each peer's best form", header, rows)
 
 
 if __name__ == "__main__":

@@ -198,11 +198,10 @@ def jacobian(transform):
     return lambda w, x: transform(plain_stencil, 1)(w, x) @ jnp.cos(x)
 
 
-CPU = jax.default_backend() == "cpu"
 CAPABILITIES = {
     "seq": (functools.partial(lists, packed=fd.pack(LISTS)), plain_lists),
     "rows": (rows(True), rows(False)),
-    "stencil, native": (stencil("native" if CPU else "xla"), plain_stencil),
+    "stencil, native": (stencil("native"), plain_stencil),
     "stencil on XLA": (stencil("xla"), plain_stencil),
     "stencil on Pallas": (stencil("pallas"), plain_stencil),
     "to_grid, from_grid": (particles, plain_particles),

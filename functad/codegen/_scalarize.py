@@ -272,6 +272,7 @@ _ANY_FORM: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_CALLS, _call),
     "device_put": lambda graph, eqn, *xs: xs,
     "optimization_barrier": lambda graph, eqn, *xs: xs,
+    "functad_gate": lambda graph, eqn, live, x: x,
     "dynamic_slice": _indexing.dynamic_slice,
     "dynamic_update_slice": _indexing.dynamic_update_slice,
     "gather": _indexing.gather,

@@ -49,6 +49,7 @@ from functad.core._names import (
     warn,
     wraps,
 )
+from functad.core._platform import default_platform
 from functad.core._primitives import ELEMENTWISE, draws_by_batch
 from functad.core._program import ByValue, Program, is_custom, lift_literals, snapshot
 from functad.core._repeat import mark_repeated
@@ -82,6 +83,7 @@ __all__ = [
     "compat",
     "compiled",
     "custom_vjp_names",
+    "default_platform",
     "derivative",
     "descend",
     "draws_by_batch",

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from functad.core import default_platform
 from functad.interop import _random, _tensors
 from functad.interop._autograd import Runner, Tape
 from functad.interop._tensors import Device, Tensor, torch
@@ -95,8 +96,7 @@ def from_out_shape(out_shape: PyTree) -> Promise:
 def from_dummies(
     runner: Runner, treedef: Treedef, types: Sequence[jax.ShapeDtypeStruct]
 ) -> Promise:
-    default = jax.default_device.value or jax.default_backend()
-    device = torch.device("cpu" if getattr(default, "platform", default) == "cpu" else "cuda")
+    device = torch.device("cpu" if default_platform() == "cpu" else "cuda")
     dummies = _dummies(types, device)
     try:
         with _random.forked(device):  # Tracing must not change which numbers a real call draws.

@@ -22,6 +22,7 @@ from jax.extend.core import primitives
 from functad.core import (
     Traced,
     compat,
+    default_platform,
     equations,
     is_custom,
     source_line,
@@ -217,7 +218,7 @@ def _assemble(fun: Function, primals: list[Array], plan: Plan) -> Entries:
 def _worth_unrolling(sweep: core.ClosedJaxpr, count: int) -> bool:
     """On a CPU, a few short sweeps run faster apart than under `vmap`, and compile quickly."""
     names = [eqn.primitive.name for eqn in equations(sweep)]
-    if jax.default_backend() != "cpu" or sweep.effects or {"scan", "while"} & set(names):
+    if default_platform() != "cpu" or sweep.effects or {"scan", "while"} & set(names):
         return False
     return count <= _FEW_COLOURS and count * len(names) <= _MOST_UNROLLED
 

@@ -95,7 +95,9 @@ def cast_exactly(x: jax.Array, dtype: DTypeLike, name: str) -> jax.Array:
     if not is_tracer(x) or (is_inexact(x) and not jnp.issubdtype(dtype, jnp.inexact)):
         raise TypeError(message)
     result = cast(x, dtype)
-    changed = ((cast(result, x.dtype) != x) | ((result < 0) != (x < 0))) & (x == x)
+    # On a GPU, XLA would drop a cast to a narrower float that is followed by a cast back.
+    back = cast(jax.lax.optimization_barrier(result), x.dtype)
+    changed = ((back != x) | ((result < 0) != (x < 0))) & (x == x)
     return jnp.where(fail_if(jnp.any(changed), message) == 0, result, jnp.zeros_like(result))
 
 

@@ -23,6 +23,7 @@ from functad.core import (
     AxisData,
     Composite,
     batch_through,
+    default_platform,
     jvp_through,
     rebind,
     transpose_through,
@@ -41,7 +42,7 @@ def suits(ids: jax.Array, *arrays: jax.Array) -> bool:
     """Whether a kernel could serve these row numbers and rows, as far as their types tell."""
     types = [jax.typeof(x) for x in (ids, *arrays)]
     return (
-        jax.default_backend() == "cpu"
+        default_platform() == "cpu"
         and jax.sharding.get_abstract_mesh().empty
         and all(t.sharding.mesh.empty and is_static(*t.shape) and t.size > 0 for t in types)
         and types[0].dtype == jnp.int32

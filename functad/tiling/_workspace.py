@@ -21,7 +21,7 @@ from jax import Array, lax
 from jax.extend import core
 from jax.extend.core import primitives
 
-from functad.core import equations, evaluate, nbytes
+from functad.core import default_platform, equations, evaluate, nbytes
 
 _ALWAYS_MAPPED = 32 << 20  # glibc's largest M_MMAP_THRESHOLD.
 _NEGLIGIBLE = 1 << 20  # Not worth compiling the program a second time.
@@ -33,7 +33,7 @@ def convolution_scratch(jaxpr: core.ClosedJaxpr) -> int:
 
     They copy about as much as they read and write, and the allocator keeps that.
     """
-    if jax.default_backend() != "cpu":
+    if default_platform() != "cpu":
         return 0
     sizes = [
         nbytes(*(v.aval for v in (*eqn.invars, *eqn.outvars)))
@@ -45,7 +45,7 @@ def convolution_scratch(jaxpr: core.ClosedJaxpr) -> int:
 
 def is_kept(size: int) -> bool:
     """Whether the allocator would hold on to freed workspaces of this many bytes."""
-    on_glibc = jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc"
+    on_glibc = default_platform() == "cpu" and platform.libc_ver()[0] == "glibc"
     return on_glibc and _NEGLIGIBLE < size <= _ALWAYS_MAPPED
 
 

@@ -19,7 +19,15 @@ from jax.extend import core
 from jax.interpreters import ad
 from jax.typing import ArrayLike
 
-from functad.core import Program, compat, equations, evaluate, lift_literals, nbytes
+from functad.core import (
+    Program,
+    compat,
+    default_platform,
+    equations,
+    evaluate,
+    lift_literals,
+    nbytes,
+)
 from functad.tree import is_tracer
 
 # What one chunk's intermediates may take. A CPU is fastest while they stay in its cache, and an
@@ -111,7 +119,7 @@ def _empty(jaxpr: core.ClosedJaxpr, count: int, axis: int) -> list[jax.Array]:
 
 def _default_chunk(jaxpr: core.ClosedJaxpr, inputs: Sequence[jax.Array]) -> int:
     """How many rows fit the budget for intermediates."""
-    budget = _CPU_BYTES if jax.default_backend() == "cpu" else _ACCELERATOR_BYTES
+    budget = _CPU_BYTES if default_platform() == "cpu" else _ACCELERATOR_BYTES
     # Every chunk reads all residuals, so one much smaller than they are saves little and is slow.
     budget = max(budget, nbytes(*map(jax.typeof, inputs)))
     return max(1, budget // max(1, _peak_bytes(jaxpr, [False] * len(inputs) + [True])))

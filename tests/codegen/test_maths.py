@@ -9,6 +9,8 @@ import pytest
 from functad.codegen import LIBRARY, CellProgram, Graph, native
 from functad.codegen.native._maths import EXPANSIONS
 
+pytestmark = pytest.mark.cpu
+
 COUNT = 8192
 BINARY = ("pow", "atan2", "rem")
 EXACT = {

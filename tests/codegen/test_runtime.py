@@ -14,6 +14,8 @@ from llvmlite import ir
 from functad.codegen import Unsupported, native
 from functad.codegen.native import _abi, _target
 
+pytestmark = pytest.mark.cpu
+
 PTR, I64, F32 = ir.PointerType(), ir.IntType(64), ir.FloatType()
 N = 64
 

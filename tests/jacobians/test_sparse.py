@@ -293,6 +293,7 @@ def test_the_mode_with_fewer_sweeps_is_taken(colourings):
     assert colourings[-1].size <= 7
 
 
+@pytest.mark.cpu
 def test_many_colours_run_in_chunks(monkeypatch):
     def f(x):
         return jnp.tanh(jnp.outer(x[:6], x[6:])).sum(1) * x[6:]

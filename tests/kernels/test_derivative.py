@@ -31,6 +31,7 @@ def derivatives(f, p, x):
 @pytest.mark.parametrize(
     ("boundary", "dtype"), [("zero", "f4"), ("edge", "f4"), ("reflect", "c8"), ("wrap", "f4")]
 )
+@pytest.mark.filterwarnings("ignore:Pallas cannot compile.*complex")  # On a GPU it falls back.
 def test_second_derivatives(boundary, dtype):
     p, x = (
         normal(*shape).astype(dtype) * (1 + 0.3j if dtype == "c8" else 1) / 2

@@ -251,6 +251,7 @@ def test_bad_calls():
         fd.stencil(lambda _, w: jax.debug.print("{}", w), radius=(1,))(None, x)
 
 
+@pytest.mark.filterwarnings("ignore:Pallas cannot compile.*`stencil`")  # On a GPU it falls back.
 def test_a_cell_may_hold_a_loop_or_a_stencil():
     inner = fd.stencil(lambda p, w: p * w[1], radius=np.array([1]))
     cell = lambda p, w: fd.loop(lambda i, s: s * p, inner(p, w)[1], 2)

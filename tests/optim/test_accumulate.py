@@ -102,6 +102,7 @@ def test_narrow_gradients_are_summed_in_float32():
     assert (new, new.dtype) == (-1, jnp.bfloat16)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("packed", [False, True])
 def test_it_needs_the_memory_of_one_part_and_copies_no_table(packed):
     def hidden(p, i):

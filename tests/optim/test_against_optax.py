@@ -128,6 +128,7 @@ def transformations():
 NOT_TRANSFORMATIONS = {
     *["bias_correction", "matrix_inverse_pth_root", "schedule_free_eval_params"],
     *["update_infinity_moment", "update_moment", "update_moment_per_elem_norm"],
+    "sigmoid_binary_cross_entropy",
 }
 
 
@@ -158,6 +159,7 @@ ARGUMENTS = {  # By the argument's name. A required argument that is missing her
     "measure": double,
     "measures": {"doubled": double, "norm": optax.measure_with_ema(optax.tree.norm, 0.5)},
     "f": double,
+    "seed": 0,
 }
 SPECIAL = {
     "chain": lambda form: optax.chain(optax.clip(1), optax.masked(INNER, mask(form))),

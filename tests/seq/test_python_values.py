@@ -50,11 +50,17 @@ def every_value(x):
     return root(x) + x * sum((i + 1) * number(value) for i, value in enumerate(chosen))
 
 
+def stencil(backend):
+    return lambda f, xs: fd.stencil(lambda _, w: f(w[0]), radius=(0,), backend=backend)(None, xs)
+
+
 WAYS = {
     "jit": lambda f, xs: jnp.stack(list(map(fd.jit(f), xs))),
     "vmap": lambda f, xs: fd.vmap(f)(xs),
     "loop": lambda f, xs: fd.loop(lambda i, ys: ys.at[i].set(f(xs[i])), xs, 3),
-    "stencil": lambda f, xs: fd.stencil(lambda _, w: f(w[0]), radius=(0,))(None, xs),
+    "stencil on XLA": stencil("xla"),
+    "native stencil": stencil("native"),
+    "stencil on Pallas": stencil("pallas"),
     "seq.map": lambda f, xs: seq.map(f, xs),
     "seq.scan": lambda f, xs: seq.scan(lambda c, x: (c, f(x)), None, xs)[1],
 }

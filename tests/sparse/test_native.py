@@ -11,7 +11,7 @@ import pytest
 import functad as fd
 from functad.codegen import Unsupported, native
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs to run on a CPU")
+pytestmark = pytest.mark.cpu
 
 WILD = [-1, -(2**31), 2**31 - 1]
 

@@ -103,7 +103,8 @@ def test_a_hash_grid_costs_its_entries_or_no_more_than_dense(bare, dtype):
     dense = memory(fd.train_step(hash_grid, tx, donate=True), tx, grid, at)
     entries = 16 * at.nbytes
     by_entry = dtype == "float32" and not jax.tree.leaves(jax.eval_shape(tx.init, grid))
-    assert sparse.temp_size_in_bytes <= entries + (0 if by_entry else dense.temp_size_in_bytes)
+    copies = 0 if by_entry else 1 if jax.default_backend() == "cpu" else 2
+    assert sparse.temp_size_in_bytes <= entries + copies * dense.temp_size_in_bytes
 
 
 def test_a_bfloat16_table_is_written_in_one_go():

@@ -14,7 +14,7 @@ from functad.core import fill, only, warn
 from functad.kernels._dispatch import has_llvm
 from functad.kernels.particles import _xla
 from functad.kernels.particles._scalarize import scalarized
-from functad.kernels.particles._transfer import Role, Transfer
+from functad.kernels.particles._transfer import Transfer
 
 Backend = Callable[[Array, Sequence[Array]], list[Array]]
 """From the int32 corners of one or more particles, and the inputs, to the results."""
@@ -61,9 +61,7 @@ def _native(spec: Transfer, platform: str) -> Backend:
 
 
 def _pallas(spec: Transfer, platform: str) -> Backend | None:
-    """`None` for a transfer that adds to a grid, which XLA does without atomics."""
-    if Role.GRID in spec.outputs:
-        return None
+    """`None` on a device that Pallas does not support."""
     pallas = importlib.import_module("functad.kernels.pallas")  # Slow to import.
     target = pallas.INTERPRET if platform == "cpu" else None
     if platform == "cuda":

@@ -1,4 +1,4 @@
-"""A transfer in plain JAX, a chunk of particles at a time, so that memory does not follow them.
+"""A transfer in plain JAX, for any function and any device.
 
 On a CPU, XLA's scatter adds in order. On a GPU it uses atomics unless its indices are distinct, so
 there the entries of a chunk are sorted by cell and summed first.
@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from functad.core import draws_by_batch, equations, evaluate, wide
+from functad.core import draws_by_batch, equations, evaluate
+from functad.kernels.particles._chunks import even_chunk, in_chunks
 from functad.kernels.particles._transfer import Role, Transfer
 
 # How many entries the largest array of a chunk may have: a CPU's cache, or enough to fill a GPU.
@@ -30,26 +31,23 @@ def run(
     entries: int | None = None,
 ) -> list[Array]:
     """The results. `in_order` says that this platform's scatter has a fixed order."""
-    count = len(corners)
-    chunk = _chunk_size(spec, count, entries or (_CPU_ENTRIES if in_order else _GPU_ENTRIES))
+    most = entries or (_CPU_ENTRIES if in_order else _GPU_ENTRIES)
+    chunk = _chunk_size(spec, len(corners), most)
     num_cells = math.prod(spec.grid)
     axes = [None if role is Role.SHARED else 0 for role in spec.inputs]
     particles = jax.vmap(functools.partial(evaluate, spec.jaxpr), [axes], axis_size=chunk)
 
-    def step(i: Array, totals: list[Array]) -> list[Array]:
-        # The last chunk overlaps the one before, so that only real particles are ever computed.
-        start = jnp.minimum(i * chunk, count - chunk)
-        fresh = start + jnp.arange(chunk) >= i * chunk
-        cells = _cells(spec, lax.dynamic_slice_in_dim(corners, start, chunk))
+    def step(corners: Array, fresh: Array, inputs: list[Array], totals: list[Array]) -> list[Array]:
+        cells = _cells(spec, corners)
 
         def read(x: Array, role: Role) -> Array:
             if role is Role.GRID:
                 return _read_windows(x.reshape(num_cells, *x.shape[spec.ndim :]), cells)
-            return x if role is Role.SHARED else lax.dynamic_slice_in_dim(x, start, chunk)
+            return x
 
         def write(total: Array, x: Array, role: Role) -> Array:
             if role is Role.PARTICLE:
-                return lax.dynamic_update_slice_in_dim(total, x, start, 0)
+                return x
             x = x.astype(total.dtype)
             if role is Role.SHARED:
                 return total + _where(fresh, x, 0).sum(0, total.dtype)
@@ -60,21 +58,7 @@ def run(
         results = particles(list(map(read, inputs, spec.inputs)))
         return list(map(write, totals, results, spec.outputs))
 
-    def blank(role: Role, aval: jax.ShapeDtypeStruct) -> Array:
-        if role is Role.PARTICLE:
-            return jnp.zeros((count, *aval.shape), aval.dtype)
-        shape = aval.shape if role is Role.SHARED else (num_cells, *aval.shape[spec.ndim :])
-        return jnp.zeros(shape, wide(aval.dtype))
-
-    def finished(total: Array, role: Role, aval: jax.ShapeDtypeStruct) -> Array:
-        if role is Role.PARTICLE:
-            return total
-        shape = aval.shape if role is Role.SHARED else spec.grid + total.shape[1:]
-        return total.reshape(shape).astype(aval.dtype)
-
-    avals = spec.jaxpr.out_avals
-    totals = lax.fori_loop(0, -(-count // chunk), step, list(map(blank, spec.outputs, avals)))
-    return list(map(finished, totals, spec.outputs, avals))
+    return in_chunks(spec, step, chunk, corners, inputs)
 
 
 def _chunk_size(spec: Transfer, count: int, entries: int) -> int:
@@ -83,8 +67,7 @@ def _chunk_size(spec: Transfer, count: int, entries: int) -> int:
     avals = [v.aval for eqn in equations(spec.jaxpr) for v in eqn.outvars]
     avals += [a for a, r in zip(spec.jaxpr.in_avals, spec.inputs, strict=True) if r is Role.GRID]
     largest = max(1, *(math.prod(getattr(a, "shape", ())) for a in avals + spec.jaxpr.out_avals))
-    chunks = -(-count * largest // entries)
-    return -(-count // chunks)
+    return even_chunk(count, entries // largest)
 
 
 def _where(chosen: Array, x: Array, otherwise: int) -> Array:

@@ -19,7 +19,7 @@ from tests.kernels.pallas.cases import CASES
 from tests.kernels.reference import assert_close, check, normal, plain, value_and_gradients
 from tests.kernels.test_properties import random_case
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="runs on a CPU")
+pytestmark = pytest.mark.cpu
 
 
 @pytest.fixture

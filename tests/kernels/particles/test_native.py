@@ -20,6 +20,8 @@ from tests.kernels.particles import reference
 from tests.kernels.particles.reference import random_corners
 from tests.kernels.reference import assert_close, normal, value_and_gradients
 
+pytestmark = pytest.mark.cpu
+
 
 @settings(max_examples=60)
 @given(st.lists(st.tuples(st.integers(1, 6), st.integers(1, 70)), min_size=1, max_size=3))

@@ -1,4 +1,4 @@
-"""The GPU kernel reads only inside its arrays, writes each place once, and lowers for CUDA."""
+"""The GPU kernels read only inside their arrays, write each place once, and lower for CUDA."""
 
 import jax
 import jax.numpy as jnp
@@ -7,10 +7,11 @@ import pytest
 
 import functad as fd
 from functad.kernels import pallas
+from tests.kernels.pallas.cases import triton
 from tests.kernels.pallas.checked import Checked
 from tests.kernels.pallas.test_targets import pretend
 from tests.kernels.particles.reference import random_corners
-from tests.kernels.reference import normal
+from tests.kernels.reference import assert_close, normal
 
 
 def loss(w, x, grid, at, **options):
@@ -21,18 +22,33 @@ def loss(w, x, grid, at, **options):
 @pytest.mark.parametrize("boundary", ["zero", "wrap", "edge"])
 def test_every_address_is_in_bounds(monkeypatch, boundary):
     monkeypatch.setattr(pallas, "INTERPRET", target := Checked())
-    at = np.concatenate([random_corners(130, (4, 2)), np.int32([[2**31 - 1, -(2**31)]])])
+    far, crowd = np.int32([[2**31 - 1, -(2**31)]]), np.ones((130, 2), np.int32)
+    at = np.concatenate([random_corners(130, (4, 2)), far, crowd])
     fun = lambda *args: loss(*args, at, boundary=boundary, backend="pallas")
-    jax.block_until_ready(jax.jit(fun)(normal(2), normal(131), normal(4, 2)))
+    both = jax.jit(jax.value_and_grad(fun, (0, 1, 2)))
+    jax.block_until_ready(both(normal(2), normal(len(at)), normal(4, 2)))
     target.verify(runs=1)
 
 
-@pytest.mark.filterwarnings("ignore:The Pallas Triton backend")
-@pytest.mark.parametrize(("argnums", "kernels", "scatters"), [((0, 1), 2, 0), (2, 1, 1)])
-def test_reading_is_pallas_and_adding_has_distinct_indices(argnums, kernels, scatters):
+@pytest.mark.parametrize(("argnums", "kernels"), [((0, 1), 2), (2, 3)])
+def test_reading_is_one_kernel_and_adding_is_two_with_no_scatter(argnums, kernels):
     args = normal(2), normal(300), normal(5, 6), random_corners(300, (5, 6))
     with pretend("NVIDIA H100"):
         traced = jax.jit(jax.grad(loss, argnums)).trace(*args)
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("custom_call @mosaic_gpu") == kernels
-    assert text.count('"stablehlo.scatter"') == text.count("unique_indices = true") == scatters
+    assert "stablehlo.scatter" not in text
+
+
+@pytest.mark.filterwarnings("ignore:The Pallas Triton backend")
+def test_triton_adds_to_a_grid(monkeypatch):
+    """On a GPU it runs. Without one, it is only lowered."""
+    monkeypatch.setattr(pallas, "choose_target", triton().Triton)
+    at = np.concatenate([random_corners(300, (5, 6)), np.ones((200, 2), np.int32)])
+    args = normal(2), normal(500), normal(5, 6), at
+    gradients = jax.grad(loss, (0, 1, 2))
+    ours = jax.jit(lambda *args: gradients(*args, backend="pallas"))
+    with pretend("NVIDIA H100"):
+        assert "triton" in ours.trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    if jax.default_backend() == "gpu":
+        assert_close(ours(*args), gradients(*args, backend="xla"))

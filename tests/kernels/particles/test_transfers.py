@@ -11,14 +11,12 @@ import pytest
 from jax.scipy.ndimage import map_coordinates
 
 import functad as fd
-from functad.kernels.particles import _xla
+from functad.kernels.particles import _pallas, _xla
 from tests.kernels.particles import reference
 from tests.kernels.particles.reference import random_corners
 from tests.kernels.reference import assert_close, normal, value_and_gradients
 
-each_backend = pytest.mark.parametrize("backend", ["xla", "native"])
-# Pallas leaves what adds to a grid to XLA, so it is tested where it differs: in what reads one.
-and_pallas = pytest.mark.parametrize("backend", ["xla", "native", "pallas"])
+each_backend = pytest.mark.parametrize("backend", ["xla", "native", "pallas"])
 
 
 class ours:
@@ -83,7 +81,15 @@ def test_all_particles_in_one_cell(backend):
     check_round_trip(backend, np.full((3000, 2), 7, np.int32), (2, 2), (16, 16))
 
 
-@and_pallas
+@pytest.mark.parametrize("boundary", ["zero", "wrap", "edge"])
+def test_crowded_cells_and_overlapping_chunks_on_pallas(monkeypatch, boundary):
+    monkeypatch.setattr(_pallas, "_WINDOW_ENTRIES", 12 * 400)
+    corners = np.int32([[0, 0], [-9, 2], [3, 4], [3, 5], [2, 2]])
+    at = np.concatenate([corners.repeat([64, 130, 200, 63, 65], 0), random_corners(479, (5, 6))])
+    check_round_trip("pallas", at, (2, 3), (5, 6), (2,), boundary)
+
+
+@each_backend
 @pytest.mark.parametrize("boundary", ["zero", "wrap", "edge"])
 def test_far_corners_follow_the_boundary(backend, boundary):
     far = [-(2**31), -(2**31) + 1, -(10**6), -2, 0, 10**6, 2**31 - 2, 2**31 - 1]
@@ -111,7 +117,7 @@ def test_the_sum_for_a_gpu_has_no_repeated_index_and_is_right():
     cells, values = np.abs(random_corners(200, (9,))[:, 0]), normal(200, 2)
     total = jnp.asarray(normal(9, 2))
     assert_close(jax.jit(_xla._add)(total, cells, values), total.at[cells].add(values, mode="drop"))
-    spread = fd.to_grid(lambda _, x: x, size=(2,))
+    spread = fd.to_grid(lambda _, x: x, size=(2,), backend="xla")
     traced = jax.jit(lambda x: spread(None, x, at=cells[:, None], shape=(9,))).trace(values)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert text.count('"stablehlo.scatter"') == text.count("unique_indices = true") == 1
@@ -160,7 +166,7 @@ class Grain:
     name: str = "sand"
 
 
-@and_pallas
+@each_backend
 def test_structs_and_dtypes(backend):
     at, table = random_corners(30, (6,)), normal(3)
     mass, kind = normal(30), np.arange(30, dtype=np.int8) % 3
@@ -186,7 +192,7 @@ def test_structs_and_dtypes(backend):
     assert_close(got(table, mass, normal(6) > 0), want(table, mass, normal(6) > 0))
 
 
-@and_pallas
+@each_backend
 def test_narrow_floats_are_summed_in_float32(backend):
     spread = fd.to_grid(lambda w, x: (w * x)[None], size=(1,), backend=backend)
     at, one = np.zeros((1024, 1), np.int32), jnp.ones((), jnp.bfloat16)
@@ -194,7 +200,8 @@ def test_narrow_floats_are_summed_in_float32(backend):
     assert_close(jax.jit(jax.value_and_grad(total))(one), (1024 * one, 1024 * one), 0)
 
 
-def test_determinant_and_inverse():
+@pytest.mark.parametrize("backend", ["native", pytest.param("pallas", marks=pytest.mark.gpu)])
+def test_determinant_and_inverse(backend):
     at = random_corners(20, (4,))
 
     def spread(_, f):
@@ -204,7 +211,7 @@ def test_determinant_and_inverse():
         return lambda f: forms.to_grid(spread, size=(2,))(None, f, at=at, shape=(4,))
 
     f = np.eye(3, dtype=np.float32) + normal(20, 3, 3) / 6
-    assert_close(*(value_and_gradients(run(forms))(f) for forms in (ours("native"), reference)))
+    assert_close(*(value_and_gradients(run(forms))(f) for forms in (ours(backend), reference)))
 
 
 @jax.custom_vjp
@@ -268,11 +275,17 @@ def test_random_keys_are_particle_values():
     assert_close(run(ours("xla")), run(reference))
 
 
-@each_backend
+@pytest.mark.parametrize(
+    "backend", ["xla", "native", pytest.param("pallas", marks=pytest.mark.gpu)]
+)
 def test_no_array_of_particles_times_window_is_built(backend):
-    count, size = 200_000, (3, 3, 3)
+    count, size = 20_000_000, (3, 3, 3)
     spread = fd.to_grid(lambda w, x: w * x, size=size, backend=backend)
     loss = lambda w, x, at: jnp.sum(spread(w, x, at=at, shape=(8, 8, 8)) ** 2)
-    args = normal(*size), normal(count), random_corners(count, (8, 8, 8))
+    args = (
+        normal(*size),
+        jax.ShapeDtypeStruct((count,), "f4"),
+        jax.ShapeDtypeStruct((count, 3), "i4"),
+    )
     memory = jax.jit(jax.grad(loss, (0, 1))).lower(*args).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 4 * count * math.prod(size) / 8
