@@ -106,6 +106,8 @@ def _pallas(spec: Pass, platform: str) -> _Pallas | None:
         if spec.backend == "auto":
             return None
         raise Unsupported(f"this JAX has no Pallas compiler for this {platform} device")
+    if spec.backend == "auto" and module.is_mostly_products(spec.cell):
+        return None
     module.check(spec.cell, target)
     return _Pallas(module, target)
 

@@ -31,10 +31,11 @@ from functad.kernels._vectorize import vectorized
 # What one block's values may take: on a CPU they should stay in the cache, and on an accelerator
 # each operation must be large enough to hide its launch.
 CPU_BLOCK_BYTES = 6 << 20
-GPU_BLOCK_BYTES = 512 << 20
+GPU_BLOCK_BYTES = 1 << 30
 # XLA fuses cheap arithmetic, and padding by a constant, into a few passes over memory. Copying
 # blocks in and out would take longer than such a cell, so only a very large grid is cut.
 LIGHT_BLOCK_CELLS = 1 << 22
+GPU_LIGHT_BLOCK_CELLS = 1 << 25  # On a GPU, that holds for any boundary.
 _RADII = 4  # A slab is at least this many radii thick, or it would be mostly halo.
 
 State = TypeVar("State")
@@ -118,6 +119,8 @@ class Xla:
         """The most cells that a block should hold."""
         plan = _taps.split(cell, (True,) * len(cell.out_avals))
         rules = (rule for field in cell.fields for sides in field.sides for rule in sides)
+        if plan.is_light() and not self.cpu:
+            return GPU_LIGHT_BLOCK_CELLS
         if plan.is_light() and all(map(is_constant, rules)):
             return LIGHT_BLOCK_CELLS
         return max(1, (CPU_BLOCK_BYTES if self.cpu else GPU_BLOCK_BYTES) // _bytes_a_cell(plan))

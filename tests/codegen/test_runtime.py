@@ -94,7 +94,7 @@ def test_every_thread_flushes_denormals():
 
 def test_many_callers_share_the_pool():
     run = jax.jit(jax.vmap(mirror))
-    x = data(50)
+    x = jax.device_put(data(50), jax.devices("cpu")[0])  # Other threads have their own default.
     with ThreadPoolExecutor(8) as callers:
         for got in callers.map(lambda _: np.asarray(run(x, x)), range(200)):
             np.testing.assert_array_equal(got, (abs(x) + x)[:, ::-1])

@@ -33,6 +33,17 @@ def test_auto_is_pallas_on_a_gpu_that_supports_it():
     assert not uses_pallas(simple, "auto", "tpu")
 
 
+def test_auto_leaves_a_large_network_to_xla_unless_it_loops_or_looks_up():
+    weights = np.linspace(0, 1, 600, dtype=np.float32).reshape(3, 200)
+    network = lambda p, w: jax.nn.relu(p * w @ weights) @ weights[0]
+    assert not uses_pallas(network, "auto", "cuda", "NVIDIA H100")
+    assert uses_pallas(network, "pallas", "cuda", "NVIDIA H100")
+    looks_up = lambda p, w: jax.numpy.take(weights, network(p, w).astype(int), mode="clip") * p
+    assert uses_pallas(looks_up, "auto", "cuda", "NVIDIA H100")
+    loops = lambda p, w: jax.lax.fori_loop(0, 99, lambda _, x: jax.lax.sin(x), network(p, w))
+    assert uses_pallas(loops, "auto", "cuda", "NVIDIA H100")
+
+
 def test_an_old_gpu_gets_xla_or_an_error():
     assert not uses_pallas(simple, "auto", "cuda", "Tesla T4")
     with pytest.raises(Unsupported, match=r'no Pallas compiler.*backend="auto"'):

@@ -103,7 +103,7 @@ def test_a_step_gives_what_its_exported_form_does(tx, dtype, by_hand):
     with jax.enable_x64(dtype == "float64"):
         e = jnp.asarray(np.random.default_rng(0).normal(size=(900, 2, 5)), dtype)
         ids = np.stack([wild_ids(900, 200)] * 2)
-        exported = jax.export.export(jax.jit(run))(e, ids)
+        exported = jax.export.export(jax.jit(run), platforms=["cpu"])(e, ids)
         lowered = jax.jit(run).lower(e, ids)
         assert kernels(lowered) and "@functad_" not in exported.mlir_module()
         got = lowered.compile()(e, ids)

@@ -2,9 +2,9 @@
 
 from functad.kernels.pallas._backward import backward
 from functad.kernels.pallas._devices import choose_target
-from functad.kernels.pallas._forward import check, forward
+from functad.kernels.pallas._forward import check, forward, is_mostly_products
 from functad.kernels.pallas._interpret import Interpreter
 
 INTERPRET = Interpreter()
 
-__all__ = ["INTERPRET", "backward", "check", "choose_target", "forward"]
+__all__ = ["INTERPRET", "backward", "check", "choose_target", "forward", "is_mostly_products"]

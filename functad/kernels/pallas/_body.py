@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from functad.codegen import BOOL, CellProgram, Node, Unsupported, needed
-from functad.kernels.pallas._target import Target
+from functad.kernels.pallas._target import BLOCK, Target
 from functad.kernels.pallas._thread import Scratch, Thread, Values
 
 MAX_ELEMENTS = 2**31 - 2**20  # Offsets are 32-bit, and the last block may run past the end.
@@ -36,7 +36,6 @@ class Kernel:
 
     threads: int
     steps: int
-    block_size: int
     outputs: list[jax.ShapeDtypeStruct] = dataclasses.field(default_factory=list)
     stores: list[Store] = dataclasses.field(default_factory=list)
     # Each running sum, as a leaf, and its value after this step.
@@ -83,8 +82,8 @@ def run(kernel: Kernel, arrays: dict[Any, Any], target: Target) -> tuple[list[An
     aliased = CellProgram(list(kernel.aliases.values())).nodes()
     target.check([*nodes, *aliased])
     names = _arrays_read([*nodes, *aliased])
-    blocks = -(-kernel.threads // (kernel.block_size * kernel.steps))
-    launched = blocks * kernel.block_size
+    blocks = -(-kernel.threads // (BLOCK * kernel.steps))
+    launched = blocks * BLOCK
     scratch = Scratch.of(aliased)
     types = list(kernel.outputs)
     if sums:
@@ -98,7 +97,7 @@ def run(kernel: Kernel, arrays: dict[Any, Any], target: Target) -> tuple[list[An
         out_refs, scratch_refs = refs[len(names) :][: len(types)], refs[len(names) + len(types) :]
         named_refs = dict(zip(names, refs, strict=False))
         named_refs |= dict(zip(scratch.sizes, scratch_refs, strict=True))
-        size = np.int32(kernel.block_size)
+        size = np.int32(BLOCK)
         number = block * size + in_block if buffers else in_block
         thread = Thread(target, named_refs, number, launched, scratch, kernel.aliases)
         before: Values = {}
@@ -128,10 +127,10 @@ def run(kernel: Kernel, arrays: dict[Any, Any], target: Target) -> tuple[list[An
             carry = lax.fori_loop(np.int32(0), np.int32(kernel.steps), step, carry)
         if carry:
             carry = [target.convert(x, out_refs[-1].dtype) for x in carry]
-            target.store_sums(out_refs[-1], block, in_block, kernel.block_size, carry)
+            target.store_sums(out_refs[-1], block, in_block, carry)
 
     flat = [jax.ShapeDtypeStruct((t.size,), _in_memory(t.dtype)) for t in (*types, *buffers)]
     inputs = [jnp.ravel(arrays[name]).astype(_in_memory(arrays[name].dtype)) for name in names]
-    outs = target.launch(stencil, blocks, kernel.block_size, flat, *inputs)
+    outs = target.launch(stencil, blocks, flat, *inputs)
     outs = [x.reshape(t.shape).astype(t.dtype) for x, t in zip(outs, types, strict=False)]
     return (outs[:-1], outs[-1].sum(0)) if sums else (outs, None)

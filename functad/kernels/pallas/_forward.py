@@ -18,7 +18,7 @@ from functad.kernels.pallas._target import Target
 
 _STRUCTURES = ("item", "loop", "matmul")
 _MAX_OPERATIONS = 6_000
-_MAX_UNROLLED = 1_024  # Matrix products with no more weights than this, in all, are unrolled.
+_MAX_UNROLLED = 512  # Matrix products with no more weights than this, in all, are unrolled.
 
 
 @functools.lru_cache(32)
@@ -27,6 +27,14 @@ def kept(cell: Cell) -> tuple[str, ...]:
     nodes = _program(_values(cell, _STRUCTURES)).nodes()
     weights = sum(length(node) * length(node.args[2]) for node in nodes if node.op == "matmul")
     return ("item", "loop") if 0 < weights <= _MAX_UNROLLED else _STRUCTURES
+
+
+def is_mostly_products(cell: Cell) -> bool:
+    """Whether XLA is the faster: it has tensor cores, but is slow at loops and at lookups."""
+    nodes = _program(_values(cell, kept(cell))).nodes()
+    lookups = any(node.op == "item" and node.args[1].op != "const" for node in nodes)
+    operations = {node.op for node in nodes}
+    return "matmul" in operations and "loop" not in operations and not lookups
 
 
 _values = functools.lru_cache(32)(_scalarize.values)

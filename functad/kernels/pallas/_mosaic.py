@@ -73,12 +73,7 @@ _DIRECT: dict[str, Callable[..., Any]] = {
 class Mosaic(Target):
     sum_span: ClassVar[int] = _WARP
 
-    def block_size(self, registers: int) -> int:
-        # Mosaic GPU lets one block have all of a core's registers, and the assembler then takes up
-        # to 255 a thread, which leaves few threads running. A larger block is the way to cap them.
-        return max(2**16 // registers // BLOCK, 1) * BLOCK if registers < 255 else BLOCK
-
-    def launch(self, body: Body, blocks: int, block_size: int, outs: list[Any], *args: Any) -> Any:
+    def launch(self, body: Body, blocks: int, outs: list[Any], *args: Any) -> Any:
         def stencil(*refs: Any) -> None:
             def number() -> Any:
                 index = gpu.thread_id(gpu.Dimension.x)
@@ -92,8 +87,6 @@ class Mosaic(Target):
             out_type=[jax.core.ShapedArray(out.shape, out.dtype) for out in outs],
             grid=(blocks,),
             grid_names=("block",),
-            num_threads=block_size // BLOCK,
-            thread_name="group",
             compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
         )(*args)
 
@@ -107,9 +100,7 @@ class Mosaic(Target):
 
         _inline(store, None, index, value, mask, ref=ref)
 
-    def store_sums(
-        self, ref: Any, block: Any, thread: Any, block_size: int, sums: list[Any]
-    ) -> None:
+    def store_sums(self, ref: Any, block: Any, thread: Any, sums: list[Any]) -> None:
         def warp_sum(x: Any) -> Any:
             constant = lambda n: arith.constant(ir.IntegerType.get_signless(32), n)
             for distance in (16, 8, 4, 2, 1):
@@ -117,7 +108,7 @@ class Mosaic(Target):
                 x = arith.addf(x, other[0])
             return x
 
-        row = block * np.int32(block_size // _WARP) + lax.div(thread, np.int32(_WARP))
+        row = block * np.int32(BLOCK // _WARP) + lax.div(thread, np.int32(_WARP))
         first = lax.eq(thread & np.int32(_WARP - 1), np.int32(0))
         for column, x in enumerate(sums):
             index = row * np.int32(len(sums)) + np.int32(column)

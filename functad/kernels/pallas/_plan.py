@@ -18,7 +18,6 @@ from functad.kernels.pallas._target import Target
 MAX_SUMS = 64  # Running sums that a thread keeps in registers.
 _STORE_COST = 120  # Writing a value and reading it back takes as long as this many operations.
 _STRIP_NODES = 5_000  # A larger kernel gets a smaller strip.
-_THREADS = 2**18  # Enough to fill any GPU several times over.
 _REGISTERS = 255  # The most that a thread can have.
 _FROM_STRUCTURES = ("item", "result")  # The operations that read an array, or a loop's result.
 _SPARE = 32  # Registers for addresses, and for loads issued ahead.
@@ -141,24 +140,18 @@ def in_strips(
 ) -> Kernel:
     """The kernel that `fill` makes, with the largest strip whose values stay in registers."""
 
-    def attempt(cells: int, registers: int = _REGISTERS) -> Kernel:
-        steps = 1
-        if num_sums:  # More steps leave fewer partial sums to add and to store.
-            steps = min(math.prod(grid) // (cells * _THREADS), 64)
-            steps = max(steps, min(num_sums // 4, 16), 1)
-        strip = (cells, *(1 for _ in grid[1:]))
-        fill(sites := Sites(cell, grid, strip, steps, target.block_size(registers)))
+    # More steps leave fewer partial sums to add and to store. But they spread the running blocks
+    # over the grid, and then a neighbour's plane is no longer in the cache when it is read again.
+    steps = min(max(num_sums // 4, 1), 16)
+
+    def attempt(cells: int) -> Kernel:
+        fill(sites := Sites(cell, grid, (cells, *(1 for _ in grid[1:])), steps))
         return sites.kernel
 
     single = attempt(1)
-    if math.prod(grid) < target.strips_from:
-        return single
     # A strip lies along the first axis; with only one axis, that would scatter a warp's loads.
-    most = min(grid[0], _STRIP_NODES // len(single.nodes)) if len(grid) > 1 else 1
-    for cells in (n for n in (4, 2, 1) if n <= most):
-        need = live_values(attempt(cells)) + _SPARE
-        if need <= _REGISTERS:
-            # With 128 registers each, twice as many threads run at once, which hides the latency of
-            # the loop over steps (a tenth faster on an H200). Without that loop it was slower.
-            return attempt(cells, 128 if 0 < num_sums <= 16 and need <= 192 else _REGISTERS)
-    return single
+    if math.prod(grid) < target.strips_from or len(grid) == 1:
+        return single
+    most = min(grid[0], _STRIP_NODES // len(single.nodes))
+    kernels = (attempt(cells) for cells in (4, 2) if cells <= most)
+    return next((k for k in kernels if live_values(k) + _SPARE <= _REGISTERS), single)

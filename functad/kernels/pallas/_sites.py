@@ -96,21 +96,19 @@ class Position(NamedTuple):
 class Sites:
     """Builds a kernel whose threads each have a `strip` of cells, for each of `steps` steps."""
 
-    def __init__(
-        self, cell: Cell, grid: Offset, strip: Offset, steps: int, block_size: int
-    ) -> None:
+    def __init__(self, cell: Cell, grid: Offset, strip: Offset, steps: int) -> None:
         counts = [-(-n // t) for n, t in zip(grid, strip, strict=True)]
-        self._start(cell, grid, math.prod(counts), steps, block_size)
+        self._start(cell, grid, math.prod(counts), steps)
         self.strip: list[Offset] = list(np.ndindex(strip))
         self.origin = [i * t for i, t in zip(unravel(self.number, counts), strip, strict=True)]
         self.bounds = [(0, (count - 1) * t) for count, t in zip(counts, strip, strict=True)]
 
-    def _start(self, cell: Cell, grid: Offset, threads: int, steps: int, block_size: int) -> None:
+    def _start(self, cell: Cell, grid: Offset, threads: int, steps: int) -> None:
         self.cell, self.grid, self.graph = cell, grid, Graph()
-        self.kernel = Kernel(threads, min(steps, -(-threads // block_size)), block_size)
+        self.kernel = Kernel(threads, min(steps, -(-threads // BLOCK)))
         self.true = self.graph.const(True, BOOL)
         thread = self.graph.node("thread", INT)
-        self.live = thread < threads if threads % (block_size * self.kernel.steps) else self.true
+        self.live = thread < threads if threads % (BLOCK * self.kernel.steps) else self.true
         # The `max` tells the compiler the sign, which makes the divisions cheaper.
         self.number = thread.apply("min", threads - 1).apply("max", 0)
         # The axes on which the cell after the last is the first.
@@ -243,7 +241,7 @@ class Halo(Sites):
     def __init__(self, cell: Cell, grid: Offset, radius: Offset) -> None:
         padded = [n + 2 * r for n, r in zip(grid, radius, strict=True)]
         self.boxes = {a: (*grid[:a], 2 * r, *padded[a + 1 :]) for a, r in enumerate(radius) if r}
-        self._start(cell, grid, sum(map(math.prod, self.boxes.values())), 1, BLOCK)
+        self._start(cell, grid, sum(map(math.prod, self.boxes.values())), 1)
         self.strip = [(0,) * len(grid)]
         self.bounds = [(-r, n + r - 1) for n, r in zip(grid, radius, strict=True)]
         self.origin, first = [self.number] * len(grid), 0

@@ -10,7 +10,7 @@ from jax import lax
 
 from functad.codegen import INT, Node
 
-BLOCK = 128  # Threads in the smallest block.
+BLOCK = 128  # Threads in a block.
 _LAX_NAMES = {op: f"bitwise_{op}" for op in ("and", "or", "xor", "not")}
 
 Body = Callable[..., None]
@@ -24,12 +24,8 @@ class Target(abc.ABC):
 
     sum_span: ClassVar[int] = BLOCK  # How many threads' sums `store_sums` adds together.
 
-    def block_size(self, registers: int) -> int:
-        """The threads in a block, if each should keep to this many registers."""
-        return BLOCK
-
     @abc.abstractmethod
-    def launch(self, body: Body, blocks: int, block_size: int, outs: list[Any], *args: Any) -> Any:
+    def launch(self, body: Body, blocks: int, outs: list[Any], *args: Any) -> Any:
         """Run `body(block, thread, *refs)` on every thread of every block. All arrays are flat."""
 
     @abc.abstractmethod
@@ -39,9 +35,7 @@ class Target(abc.ABC):
     def store(self, ref: Any, index: Any, value: Any, mask: Any) -> None: ...
 
     @abc.abstractmethod
-    def store_sums(
-        self, ref: Any, block: Any, thread: Any, block_size: int, sums: list[Any]
-    ) -> None:
+    def store_sums(self, ref: Any, block: Any, thread: Any, sums: list[Any]) -> None:
         """Add each over `sum_span` threads, and store the totals as one row of a table."""
 
     def load_scratch(self, ref: Any, index: Any) -> Any:

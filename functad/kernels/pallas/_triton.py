@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
 from functad.codegen import Node, Unsupported
-from functad.kernels.pallas._target import Body, Target
+from functad.kernels.pallas._target import BLOCK, Body, Target
 
 # Triton lacks erf and erfc. This fit to log(erfc(x) exp(x^2) / t), in t = 1 / (1 + x / 2), is from
 # Numerical Recipes (section 6.2), and is good to 1.2e-7.
@@ -39,11 +39,11 @@ def erf(x: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Triton(Target):
-    def launch(self, body: Body, blocks: int, block_size: int, outs: list[Any], *args: Any) -> Any:
+    def launch(self, body: Body, blocks: int, outs: list[Any], *args: Any) -> Any:
         def stencil(*refs: Any) -> None:
-            body(pl.program_id(0), lax.iota(np.int32, block_size), *refs)
+            body(pl.program_id(0), lax.iota(np.int32, BLOCK), *refs)
 
-        params = pltriton.CompilerParams(num_warps=block_size // 32, num_stages=1)
+        params = pltriton.CompilerParams(num_warps=BLOCK // 32, num_stages=1)
         return pl.pallas_call(stencil, outs, grid=(blocks,), compiler_params=params)(*args)
 
     def load(self, ref: Any, index: Any) -> Any:
@@ -52,9 +52,7 @@ class Triton(Target):
     def store(self, ref: Any, index: Any, value: Any, mask: Any) -> None:
         pltriton.store(ref.at[index], value, mask=mask)
 
-    def store_sums(
-        self, ref: Any, block: Any, thread: Any, block_size: int, sums: list[Any]
-    ) -> None:
+    def store_sums(self, ref: Any, block: Any, thread: Any, sums: list[Any]) -> None:
         for column, x in enumerate(sums):
             ref[block * np.int32(len(sums)) + np.int32(column)] = x.sum()
 

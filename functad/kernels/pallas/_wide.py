@@ -35,14 +35,14 @@ def _most_threads(roots: Sequence[Node], stored: int) -> int:
 def whole_grid(cell: Cell, grid: Offset, roots: Sequence[Node]) -> Sites:
     """Sites for every cell. If their scratch would be too large, each thread takes several."""
     steps = -(-math.prod(grid) // _most_threads(roots, 0))
-    return Sites(cell, grid, (1,) * len(grid), steps, BLOCK)
+    return Sites(cell, grid, (1,) * len(grid), steps)
 
 
 class _Batch(Sites):
     """One thread for each of `size` cells in a row, from the one that the array "first" names."""
 
     def __init__(self, cell: Cell, grid: Offset, size: int) -> None:
-        self._start(cell, grid, size, 1, BLOCK)
+        self._start(cell, grid, size, 1)
         first = self.graph.node("load", INT, "first", (self.graph.const(0),))
         cells = math.prod(grid)
         self.is_cell = first + self.number < cells

@@ -9,6 +9,7 @@ rule to the margin.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -40,7 +41,7 @@ def _corner_grid(spec: Transfer) -> Shape:
     return tuple(length + size - 1 for length, size in zip(spec.grid, spec.window, strict=True))
 
 
-def by_corner(spec: Transfer, corners: Array, adds: Array) -> Listed:
+def by_corner(spec: Transfer, corners: Array, adds: Array, target: Target) -> Listed:
     shape, count = _corner_grid(spec), len(corners)
     check_size(shape)
     keys = jnp.zeros(count, INT)
@@ -53,10 +54,19 @@ def by_corner(spec: Transfer, corners: Array, adds: Array) -> Listed:
             keys = keys * n + near + (size - 1)
     keys = jnp.where(adds, keys, math.prod(shape))
     keys, order = lax.sort_key_val(keys, lax.iota(INT, count))
-    starts = jnp.searchsorted(keys, lax.iota(INT, math.prod(shape) + 1), method="scan_unrolled")
+
+    def count_below(key: Any, keys_ref: Any) -> Any:
+        """A binary search. `jnp.searchsorted` would launch a kernel for each of its steps."""
+        below = jnp.zeros_like(key)
+        for bit in reversed(range(count.bit_length())):
+            more = jnp.minimum(below + 2**bit, count)
+            below = lax.select(target.load(keys_ref, more - 1) < key, more, below)
+        return below
+
+    starts = _for_each(count_below, math.prod(shape) + 1, INT, target, keys)
     last_of_group = jnp.pad(keys, (0, _GROUP - 1), constant_values=-1)[_GROUP - 1 :]
     is_whole = (lax.iota(INT, count) % _GROUP == 0) & (keys == last_of_group)
-    return Listed(order, jnp.where(is_whole, ~keys, keys), starts.astype(INT))
+    return Listed(order, jnp.where(is_whole, ~keys, keys), starts)
 
 
 def add_windows(spec: Transfer, listed: Listed, windows: Array, target: Target) -> Array:
@@ -68,12 +78,12 @@ def add_windows(spec: Transfer, listed: Listed, windows: Array, target: Target) 
     corners = _corner_grid(spec)
     shape = (channels, *(n + size - 1 for n, size in zip(corners, spec.window, strict=True)))
     check_size(shape)
-    threads, width = math.prod(shape), spec.window[-1]
+    width = spec.window[-1]
 
-    def add_runs(block: Any, in_block: Any, *refs: Any) -> None:
-        keys_ref, starts_ref, windows_ref, sums_ref, out_ref = refs
-        number = block * BLOCK + in_block
-        channel, *cell, column = _unravel(jnp.minimum(number, threads - 1), shape)
+    def add_runs(
+        number: Any, keys_ref: Any, starts_ref: Any, windows_ref: Any, sums_ref: Any
+    ) -> Any:
+        channel, *cell, column = _unravel(number, shape)
         zero = jnp.zeros_like(number)
 
         def add_run(row: Any, total: Any) -> Any:
@@ -112,17 +122,27 @@ def add_windows(spec: Transfer, listed: Listed, windows: Array, target: Target) 
             return lax.while_loop(any_left, add_next, (start, total))[1]
 
         rows = np.int32(math.prod(spec.window[:-1]))
-        total = lax.fori_loop(np.int32(0), rows, add_run, jnp.zeros(zero.shape, windows.dtype))
-        target.store(out_ref, jnp.minimum(number, threads - 1), total, number < threads)
+        return lax.fori_loop(np.int32(0), rows, add_run, jnp.zeros(zero.shape, windows.dtype))
 
-    out = ShapeDtypeStruct((threads,), windows.dtype)
     operands = listed.keys, listed.starts, windows.ravel(), sums.ravel()
-    [grid] = target.launch(add_runs, -(-threads // BLOCK), BLOCK, [out], *operands)
+    grid = _for_each(add_runs, math.prod(shape), windows.dtype, target, *operands)
     grid = jnp.moveaxis(grid.reshape(shape), 0, -1)
     for axis, (size, length) in enumerate(zip(spec.window, spec.grid, strict=True)):
         grid = _without_margin(jnp.moveaxis(grid, axis, 0), size - 1, length, spec.boundary)
         grid = jnp.moveaxis(grid, 0, axis)
     return grid
+
+
+def _for_each(fun: Callable, count: int, dtype: Any, target: Target, *operands: Array) -> Array:
+    """The vector of `fun(i, *refs)` for each `i` below `count`, with a thread for each."""
+
+    def body(block: Any, in_block: Any, *refs: Any) -> None:
+        number = block * BLOCK + in_block
+        i = jnp.minimum(number, count - 1)
+        target.store(refs[-1], i, fun(i, *refs[:-1]), number < count)
+
+    out = ShapeDtypeStruct((count,), dtype)
+    return target.launch(body, -(-count // BLOCK), [out], *operands)[0]
 
 
 def _unravel(number: Any, shape: Shape) -> list[Any]:

@@ -36,7 +36,7 @@ def run(function: Scalarized, corners: Array, inputs: Sequence[Array], *, target
     most = max(_WINDOW_ENTRIES // sum(grids.values()), cells_a_window) if grids else count
 
     def step(corners: Array, fresh: Array, inputs: list[Array], totals: list[Array]) -> list[Array]:
-        listed = by_corner(spec, corners, fresh) if grids else None
+        listed = by_corner(spec, corners, fresh, target) if grids else None
         arrays = {("shared", n): jnp.asarray(x) for n, x in enumerate(function.tables(inputs))}
         arrays |= {("input", i): x for i, x in enumerate(inputs)} | {"corners": corners}
         arrays |= {"order": listed.order, "fresh": fresh} if listed else {}
@@ -68,7 +68,7 @@ def _each_particle(function: Scalarized, arrays: dict, target: Target) -> dict[i
 
     # A thread that takes several particles in turn leaves fewer partial sums to store.
     steps = min(max(count // _THREADS, len(summed) // 4, 1), -(-count // BLOCK)) if sums else 1
-    kernel = Kernel(count, steps, BLOCK)
+    kernel = Kernel(count, steps)
     thread = _Thread(function.spec, count, is_sorted="order" in arrays)
     placed = copy(thread.graph, {None: roots}, lambda node, _: thread.read(node))
     for number, (n, nodes) in enumerate(stored.items()):

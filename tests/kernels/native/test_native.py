@@ -270,6 +270,6 @@ def test_an_exported_program_holds_no_machine_code():
     f = fd.stencil(lambda p, w: p * w[0] * w[2], radius=(1,))
     step, args = value_and_gradients(f), (2.0, normal(9))
     assert "custom_call @functad" in step.lower(*args).as_text()
-    exported = jax.export.export(step)(*args)
+    exported = jax.export.export(step, platforms=["cpu"])(*args)
     assert "custom_call @functad" not in exported.mlir_module()
     assert_close(exported.call(*args), step(*args))

@@ -17,13 +17,13 @@ class Checked(Interpreter):
     outputs: dict = dataclasses.field(default_factory=dict, compare=False)
     identity: object = dataclasses.field(default_factory=object)  # Kernels are cached by target.
 
-    def launch(self, body, blocks, block_size, outs, *args):
+    def launch(self, body, blocks, outs, *args):
         def watched(block, thread, *refs):
             for ref in refs[len(args) :]:
                 self.outputs[id(ref)] = ref
             body(block, thread, *refs)
 
-        return super().launch(watched, blocks, block_size, outs, *args)
+        return super().launch(watched, blocks, outs, *args)
 
     def load(self, ref, index):
         assert id(ref) not in self.outputs, "a kernel reads its output"

@@ -16,6 +16,8 @@ from tests.kernels.pallas.checked import Checked
 from tests.kernels.reference import BOUNDARIES
 from tests.sampling import how_many
 
+pytestmark = pytest.mark.cpu
+
 
 def check_everything(case, wanted=None, **options):
     target = Checked(**options)

@@ -38,7 +38,7 @@ def test_a_tie_is_tested_by_the_kernel_that_found_the_largest():
 def test_neighbours_in_a_strip_share_loads_and_fluxes():
     cell, _, _ = DIFFUSION.build()
     (out,) = _scalarize.values(cell)
-    sites = Sites(cell, (8, 8, 8), (4, 1, 1), 1, 128)
+    sites = Sites(cell, (8, 8, 8), (4, 1, 1), 1)
     placed = sites.place({site: [out.item()] for site in sites.strip}, {})
     counts = collections.Counter(node.op for node in needed(placed.values()))
     assert (counts["load"], counts["exp"]) == (6 + 4 * 4, 5 + 4 * 4)

@@ -19,6 +19,7 @@ def loss(w, x, grid, at, **options):
     return jnp.sum(sample(w, x, grid, at=at) ** 2)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("boundary", ["zero", "wrap", "edge"])
 def test_every_address_is_in_bounds(monkeypatch, boundary):
     monkeypatch.setattr(pallas, "INTERPRET", target := Checked())
@@ -30,8 +31,8 @@ def test_every_address_is_in_bounds(monkeypatch, boundary):
     target.verify(runs=1)
 
 
-@pytest.mark.parametrize(("argnums", "kernels"), [((0, 1), 2), (2, 3)])
-def test_reading_is_one_kernel_and_adding_is_two_with_no_scatter(argnums, kernels):
+@pytest.mark.parametrize(("argnums", "kernels"), [((0, 1), 2), (2, 4)])
+def test_reading_is_one_kernel_and_adding_is_three_with_no_scatter(argnums, kernels):
     args = normal(2), normal(300), normal(5, 6), random_corners(300, (5, 6))
     with pretend("NVIDIA H100"):
         traced = jax.jit(jax.grad(loss, argnums)).trace(*args)
