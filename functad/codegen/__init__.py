@@ -31,6 +31,7 @@ from functad.codegen._hoist import hoist
 from functad.codegen._products import Matrix
 from functad.codegen._program import CellProgram, instructions_of
 from functad.codegen._scalarize import can_hold, check_type, inputs, scalarize
+from functad.codegen._two_forms import on_one_device, with_kernel
 from functad.codegen._values import (
     Each,
     Outer,
@@ -76,10 +77,12 @@ __all__ = [
     "is_float",
     "length",
     "needed",
+    "on_one_device",
     "scalarize",
     "summands",
     "table",
     "too_large",
     "total",
     "widened",
+    "with_kernel",
 ]

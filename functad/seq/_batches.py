@@ -21,7 +21,7 @@ from functad.seq._hints import Hint
 from functad.seq._loads import Level, levels
 from functad.seq._pack import Items, read
 from functad.seq._ragged import Ragged, on_device, ragged
-from functad.tree import PyTree, flatten
+from functad.tree import PyTree, Treedef, flatten
 
 _SAMPLE = 256  # The shapes of shuffled passes are fitted to this many batches,
 _PASSES = 32  # from at most this many passes.
@@ -83,6 +83,7 @@ class Batches:
         self._elements = elements
         self._seed = seed
         self._passes = 0
+        self._treedefs: dict[int, Treedef] = {}  # By shape. To make one is half the work of a draw.
         self._sharding, self._shards = _split(sharding)
         found = list(levels(values, np.arange(count + 1)))
         self._loads = _by_item([level.loads() for level in found], count)
@@ -95,6 +96,9 @@ class Batches:
         self._slots = -(-self._size // self._shards)  # The most items in a shard.
         if count:
             self._choose_shapes()
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_treedefs": {}}  # A copy of a `Treedef` would equal no other.
 
     def __len__(self) -> int:
         return len(self.epoch(self._passes))
@@ -223,12 +227,14 @@ class Batches:
 
     def _batch(self, shards: list[np.ndarray]) -> Ragged:
         fits = (self._needs(shards) <= self._shapes).all(1)
-        first = np.argmax(fits & (self._pairs_in(shards) <= self._pairs).all(1))
+        first = int(np.argmax(fits & (self._pairs_in(shards) <= self._pairs).all(1)))
         shape, pairs = self._shapes[first].tolist(), self._pairs[first].tolist()
-        parts = [with_squares(self._in_shape(items, shape), pairs) for items in shards]
-        if self._sharding is None:
-            return ragged(parts[0])  # jit takes NumPy arrays faster than device_put does.
-        leaves, treedefs = zip(*map(flatten, parts), strict=True)
+        parts = [self._in_shape(items, shape) for items in shards]
+        if self._sharding is None:  # jit takes NumPy arrays faster than device_put does.
+            if first not in self._treedefs:
+                self._treedefs[first] = ragged(with_squares(parts[0], pairs))._treedef
+            return Ragged._of(flatten(parts[0])[0], self._treedefs[first])
+        leaves, treedefs = zip(*(flatten(with_squares(x, pairs)) for x in parts), strict=True)
         stacked = treedefs[0].unflatten(map(_stack, zip(*leaves, strict=True)))
         return on_device(dataclasses.replace(stacked, sharded=True), self._sharding)
 

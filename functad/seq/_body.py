@@ -1,8 +1,8 @@
 """Make a `Body` of a traced function: evaluate its jaxpr in one slot of a map.
 
-Most equations go back to JAX as they came, and `vmap` batches them. Three kinds need help: custom
-derivative rules (see `_custom_rules.py`), a `cond` that reads inner lists, and whatever reads a
-large array of the enclosing item (see `_repeated.py`).
+Most equations go back to JAX as they came, and `vmap` batches them. Four kinds need help: custom
+derivative rules (see `_custom_rules.py`), a `cond` that reads inner lists, whatever reads a large
+array of the enclosing item (see `_repeated.py`), and dense layers (see `_products.py`).
 """
 
 import functools
@@ -18,6 +18,7 @@ from functad.seq import _repeated, _roles, _scope
 from functad.seq._batched import are_batched
 from functad.seq._collective import collective_p
 from functad.seq._custom_rules import Rules, apply_by_slot, find_columns, has_collective
+from functad.seq._products import evaluate_with_products
 from functad.seq._repeated import Repeated, Value, copied, has_repeated
 from functad.seq._roles import Role
 from functad.seq._slots import Body, run_if
@@ -38,8 +39,9 @@ def body_of(
         if rules.equations and (any(is_column) or any(map(has_collective, jaxpr.eqns))):
             batched = are_batched([x.row if isinstance(x, Repeated) else x for x in inputs])
             columns = find_columns(rules, jaxpr, is_column, batched)
-        results = evaluate(jaxpr, inputs, functools.partial(_apply_to_values, rules, columns, real))
-        return [copied(x) for x in results]
+        rule = functools.partial(_apply_to_values, rules, columns, real)
+        of_lists = [x for x, role in zip(inputs, roles, strict=True) if role]
+        return [copied(x) for x in evaluate_with_products(jaxpr, inputs, of_lists, rule)]
 
     out = [abstract(aval) for aval in jaxpr.out_avals]
     return Body(fun, jaxpr, bool(rules.equations), roles, column_out, out, takes_repeated=depth > 0)

@@ -16,6 +16,7 @@ from functad.seq._casts import promotable
 from functad.seq._columns import Array, Index, Lists, at, where
 from functad.seq._forms import AnyList
 from functad.seq._map import map_lists
+from functad.seq._row_sums import segment_sum
 from functad.seq._running import segment_prod
 from functad.seq._values import Opaque, lift
 from functad.tree import PyTree, Treedef, flatten, is_inexact, is_traced, show
@@ -122,8 +123,8 @@ def combine(
     elif how == "prod":
         result = segment_prod(x, ids, counts, longest)
     else:
-        ordered = longest is not None
-        result = getattr(jax.ops, f"segment_{name}")(x, ids, size, indices_are_sorted=ordered)
+        by_segment = segment_sum if name == "sum" else getattr(jax.ops, f"segment_{name}")
+        result = by_segment(x, ids, size, indices_are_sorted=longest is not None)
     if how == "mean":
         result = result / jnp.maximum(counts, 1).reshape(-1, *[1] * (x.ndim - 1)).astype(x.dtype)
     elif how in ("max", "min") and _lacks_infinity(dtype):  # The cast would make NaN of it.

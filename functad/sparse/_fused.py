@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from functad.codegen import with_kernel
 from functad.core import abstract, cast, evaluate, wait_for, wide
 from functad.sparse._merge import is_plain_rows, merge_plainly, row_numbers
-from functad.sparse._native import as_matrix, suits, with_kernel
+from functad.sparse._native import as_matrix, suits
 from functad.sparse._order import Write
 from functad.sparse._repeats import ready_of
 from functad.sparse._rows import Rows

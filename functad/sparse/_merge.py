@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from functad.codegen import with_kernel
 from functad.core import abstract, cast, wide
-from functad.sparse._native import as_matrix, suits, with_kernel
+from functad.sparse._native import as_matrix, suits
 from functad.sparse._sizes import is_static
 from functad.sparse._table import Block, Places, add_at, put
 

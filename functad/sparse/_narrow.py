@@ -24,7 +24,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike
 
-from functad.sparse._sharding import on_one_device
+from functad.codegen import on_one_device
 
 set_rows_p = core.Primitive("functad_set_rows")
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 
 import jax
 from jax import lax
-from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from functad.tree import PyTree, is_tracer
@@ -58,13 +57,6 @@ def varying_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
         x if axes == every else lax.pcast(x, tuple(every - axes), to="varying")
         for x, axes in zip(arrays, each, strict=True)
     ]
-
-
-def on_one_device(ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether the program is for one device of this process, and may so call code that is here."""
-    module = ctx.module_context
-    one_device = getattr(module.axis_context, "num_devices", None) == 1
-    return one_device and not module.lowering_parameters.for_export
 
 
 def on_mesh(

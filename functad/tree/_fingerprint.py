@@ -126,12 +126,14 @@ def _attributes(x: object) -> dict[str, object]:
     for base in reversed(cls.__mro__):
         if not is_library(base):
             # Python adds some of the names in double underscores later, when they are first used.
-            # A cached property has no value until the instance has one.
+            # A cached property has no value until the instance has one. An enum's `_names_` are
+            # its own tables of its members, which never change and are slow to read.
             found |= {
                 name: value
                 for name, value in vars(base).items()
                 if (name[:2] != "__" or name == "__call__")
                 and type(value) is not functools.cached_property
+                and not (isinstance(base, enum.EnumType) and name[0] == name[-1] == "_")
             }
     if isinstance(x, type):
         return found

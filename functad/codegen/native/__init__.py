@@ -25,6 +25,7 @@ from functad.codegen.native._code import (
     round_up,
 )
 from functad.codegen.native._emit import Emitter
+from functad.codegen.native._layers import rows_times_matrix, sum_outer_products, sum_rows
 from functad.codegen.native._memory import (
     Cells,
     concatenated,
@@ -71,8 +72,11 @@ __all__ = [
     "prefetch",
     "put",
     "round_up",
+    "rows_times_matrix",
     "store",
     "store_channels",
+    "sum_outer_products",
+    "sum_rows",
     "take_rows",
     "transposed",
     "update_rows",

@@ -1,8 +1,10 @@
 """The matrix products of a kernel. Each keeps a block of its result in registers."""
 
+from typing import NamedTuple
+
 from functad.codegen._products import Matrix
 from functad.codegen.native._arithmetic import multiply_add
-from functad.codegen.native._code import Int, Pointer, Variable, constant, round_up
+from functad.codegen.native._code import Index, Int, Pointer, Variable, constant, round_up
 from functad.codegen.native._memory import load, store
 
 
@@ -45,21 +47,47 @@ def add_outer_products(
 
     `block` divides `shape`, and its second entry is a whole number of registers.
     """
-    code, width = out.code, out.code.width(out.dtype)
-    offsets = range(0, block[1], width)
+    code = out.code
     with code.loop(0, shape[1], block[1]) as j, code.loop(0, shape[0], block[0]) as i:
-        zero = constant(0, out.dtype, width)
-        sums = [[Variable(code, zero) for _ in offsets] for _ in range(block[0])]
-        rows, columns = left[0] + i * left[1], right[0] + j
-        with code.loop(0, count) as k:
-            ys = [load(columns + k * right[1] + offset, width) for offset in offsets]
-            for r, row in enumerate(sums):
-                x = code.splat(load(rows + k + r * left[1]), width)
-                for y, total in zip(ys, row, strict=True):
-                    total.set(multiply_add(code, x, y, total.get()))
+        corner = out + i * shape[1] + j
+        rows = Strided(left[0] + i * left[1], left[1], 1)
+        block_product(
+            Strided(corner, shape[1]), block, rows, Strided(right[0] + j, right[1]), count
+        )
+
+
+class Strided(NamedTuple):
+    """A matrix: its first entry, and the steps to the next row and to the next column."""
+
+    start: Pointer
+    down: int
+    across: int = 1
+
+
+def block_product(
+    out: Strided,
+    block: tuple[int, int],
+    left: Strided,
+    right: Strided,
+    count: Index,
+    add: bool = True,
+) -> None:
+    """`out += left[:, :count] @ right[:count]`, for a `block` of `out` that fits the registers."""
+    code, dtype = out.start.code, out.start.dtype
+    width = code.width(dtype)
+    lanes = {offset: min(width, block[1] - offset) for offset in range(0, block[1], width)}
+    sums = [
+        [Variable(code, constant(0, dtype, n)) for n in lanes.values()] for _ in range(block[0])
+    ]
+    with code.loop(0, count) as k:
+        ys = [load(right.start + k * right.down + offset, n) for offset, n in lanes.items()]
         for r, row in enumerate(sums):
-            for offset, total in zip(offsets, row, strict=True):
-                store(out + (i + r) * shape[1] + j + offset, total.get(), add=True)
+            x = load(left.start + k * left.across + r * left.down)
+            for y, n, total in zip(ys, lanes.values(), row, strict=True):
+                total.set(multiply_add(code, code.splat(x, n), y, total.get()))
+    for r, row in enumerate(sums):
+        for offset, total in zip(lanes, row, strict=True):
+            store(out.start + (r * out.down + offset), total.get(), add=add)
 
 
 def add_products_by_lane(
