@@ -97,7 +97,7 @@ class Batches:
         if count:
             self._choose_shapes()
 
-    def __getstate__(self) -> dict[str, object]:
+    def __getstate__(self) -> dict:
         return vars(self) | {"_treedefs": {}}  # A copy of a `Treedef` would equal no other.
 
     def __len__(self) -> int:

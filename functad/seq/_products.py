@@ -35,11 +35,9 @@ from functad.seq._repeated import Value, has_repeated
 from functad.seq._row_sums import is_plain_float, take, take_plainly
 
 _READS = 1.5  # Slots for each row of a table. With fewer, the split would not pay for itself.
-_NARROW = (
-    16  # A product costs less than a lookup if its vector or its result is narrower than this.
-)
+_NARROW = 16  # With narrower rows or results, a product costs less than the lookup.
 _FEW = 8  # A product with this many entries or fewer is written out, so that XLA can fuse it.
-_FEWEST_WEIGHTS = 64
+_FEWEST_WEIGHTS = 64  # A product with a smaller matrix is left as it is.
 _ROW = lax.GatherDimensionNumbers((0,), (0,), (0,))
 
 
@@ -73,7 +71,7 @@ def evaluate_with_products(
     return [_value(x) for x in evaluate(jaxpr, inputs, functools.partial(_apply, rule, columns))]
 
 
-def _value(x: Value | Vector) -> Value:
+def _value(x: Value | Vector) -> Any:
     return x.value if isinstance(x, Vector) else x
 
 
@@ -90,7 +88,7 @@ def _apply(
         batched = [] if has_repeated(values) else are_batched(values)
         if sum(batched) == 1 and jnp.ndim(values[batched.index(False)]) == 2:
             return [_product(eqn, inputs, batched.index(True))]
-    results = rule(eqn, [_value(x) for x in inputs])
+    results: Any = rule(eqn, [_value(x) for x in inputs])
     if _looks_up_row(eqn) and not has_repeated(inputs) and are_batched(inputs) == [False, True]:
         table, (row,) = inputs
         part = Part(results[0], table, row, any(table is x for x in columns))

@@ -50,7 +50,7 @@ def compile_guarded(module, target):
     """In place of `compile_kernel`. It also checks that the order of tasks changes no bit."""
     task = TASK(_llvm.load(str(module), target, "task"))
 
-    def kernel(operands, types, *, tasks, scratch, parallel):
+    def kernel(operands, types, *, tasks, scratch=0, parallel=True):
         def call(*xs):
             xs = [np.asarray(x) for x in xs]
             one, other = (run(task, xs, types, tasks, scratch, at_end) for at_end in (False, True))
