@@ -1,7 +1,8 @@
 """Eight stencils on a GPU, beside plain JAX, PyTorch and a copy of their fields.
 
 Times the value of a loss and its gradients for the parameters and the fields. The peers keep their
-default precision, so their matrix products may use TF32; the stencil is float32 throughout.
+default precision, so their matrix products may use TF32, as may those of a stencil that runs on
+XLA. The Pallas kernels are float32 throughout.
 """
 
 import argparse
@@ -94,9 +95,11 @@ def compare(name, grid, torch_compile):
     size = sum(x.nbytes for x in fields)
     plain = {f"JAX, {key}": form for key, form in (model.plain | GPU_FORMS.get(name, {})).items()}
     start = time.perf_counter()
-    steps = {OURS: models.jax_step(model.stencil("pallas")).lower(*args).compile()}
+    steps = {OURS: models.jax_step(model.stencil()).lower(*args).compile()}
     compile_time = time.perf_counter() - start
-    forms = {'fd.stencil, backend="xla"': model.stencil("xla"), **plain}
+    is_pallas = any(call in steps[OURS].as_text() for call in ("mosaic_gpu", "gpu.triton"))
+    other = "xla" if is_pallas else "pallas"
+    forms = {f'fd.stencil, backend="{other}"': model.stencil(other), **plain}
     with concurrent.futures.ThreadPoolExecutor() as pool:
         jobs = {k: pool.submit(models.jax_step(f).lower(*args).compile) for k, f in forms.items()}
         with jax.default_matmul_precision("highest"):
@@ -114,7 +117,7 @@ def compare(name, grid, torch_compile):
             step = torch_step(name, params, *fields, compiled=compiled, device="cuda")
             contenders[key] = queued(step)
     errors = {key: difference(run(), want) for key, run in contenders.items()}
-    assert errors[OURS] < 1e-3, errors
+    assert errors[OURS if is_pallas else next(iter(forms))] < 1e-3, errors
     assert all(error < 0.1 for error in errors.values()), errors  # TF32 is as much as 1% off.
 
     contenders[COPY] = queued(jax.jit(lambda xs: list(map(jnp.negative, xs))), fields)

@@ -6,6 +6,7 @@ Half-precision values are held as float32 here, so that every sum over cells is 
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +17,9 @@ from jax import Array, lax
 from jax.extend import core
 
 from functad.core import cast, draws_by_batch, evaluate, fill, only, rebind, wide, widen
+from functad.kernels._cell import is_symbolic
 from functad.kernels._taps import has_vjp_rule
+from functad.kernels._unroll import SMALL
 
 Shape = tuple[int, ...]
 
@@ -167,8 +170,17 @@ def _dot(eqn: core.JaxprEqn, lhs: Any, rhs: Any) -> Array:
     a, b = [*range(left)], [names.get(i, left + i) for i in range(right)]
     free = [i for i in a + b if i not in names.values()]
     cells = left + right
+    pairs = sorted([(lhs, a), (rhs, b)], key=lambda pair: isinstance(pair[0], _Varying))
+    (weights, summed), (x, axes) = pairs
+    is_weighted_sum = not (isinstance(weights, _Varying) or lhs_batch or set(summed) & set(free))
+    if is_weighted_sum and not is_symbolic(jnp.shape(weights)) and 0 < jnp.size(weights) <= SMALL:
+        # XLA fuses these terms with what makes them. A matrix product would first write them out.
+        terms = jnp.moveaxis(x.array, [axes.index(i) for i in summed], range(len(summed)))
+        terms = cast(terms, wide(out.dtype)).reshape(jnp.size(weights), *terms.shape[len(summed) :])
+        factors = cast(jnp.ravel(weights), terms.dtype)
+        return functools.reduce(jnp.add, map(jnp.multiply, factors, jnp.unstack(terms)))
     operands = []
-    for x, axes in sorted([(lhs, a), (rhs, b)], key=lambda pair: isinstance(pair[0], _Varying)):
+    for x, axes in pairs:
         if isinstance(x, _Varying):
             operands += [x.array, [*axes, cells]]
         else:

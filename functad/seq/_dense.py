@@ -21,7 +21,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functad.core import Traced, abstract, cast, is_narrow, trace, widen
+from functad.core import Traced, abstract, cast, default_platform, is_narrow, trace, widen
 from functad.seq import _forms, _roles, _scope
 from functad.seq._body import body_of
 from functad.seq._collective import Collective, refuse_batched_columns
@@ -38,6 +38,7 @@ _WHAT = "The function of seq.dense"
 _NARROWEST = 8
 _CHUNKS = 16  # A chunk has about this share of the capacity. Each width wastes half a chunk.
 _SMALLEST_CHUNK = 64
+_SMALLEST_ACCELERATOR_CHUNK = 2048  # A smaller one takes no longer than launching its kernels.
 
 Function = Callable[[Any, jax.Array], PyTree]
 
@@ -119,7 +120,10 @@ class _Sizes(NamedTuple):
         widths.append(longest)
         if len(widths) == 1:
             return _Sizes(widths, lists.rows * longest, 1)
-        wanted = max(lists.capacity // _CHUNKS, _SMALLEST_CHUNK)
+        smallest = _SMALLEST_CHUNK
+        if default_platform() != "cpu":
+            smallest = max(min(_SMALLEST_ACCELERATOR_CHUNK, lists.capacity), smallest)
+        wanted = max(lists.capacity // _CHUNKS, smallest)
         entries = longest * -(-wanted // longest)
         # Each list takes at least the share of a chunk that the shortest do. A list that takes more
         # is too long for the width before its own, which bounds the extra for each of its elements.

@@ -17,13 +17,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from functad.core import default_platform
 from functad.seq._columns import Array, Lists, arange, at, gather, is_lists, order_of, round_up
 from functad.tree import PyTree, flatten
 
 T = TypeVar("T")
 
-_NARROW = 32  # Below this width, a step of a small network is mostly the loop's own cost.
-_WIDEST = 512
+# The least and the greatest width. Below the least, a step of a small network is mostly the loop's
+# own cost, which on an accelerator is that of launching its kernels.
+_CPU_WIDTHS = (32, 512)
+_ACCELERATOR_WIDTHS = (2048, 32768)
 _STEPS = 16  # A wide chunk holds this share of the nodes, which bounds the padding of a level.
 _ROOM = 2  # Lists get this many times their mean load, since half of the nodes may be leaves.
 
@@ -62,17 +65,18 @@ def shapes_for(nodes: PyTree, capacity: int) -> list[Shape]:
 
     def shape(width: int, at_least: int) -> Shape:
         capacities = [
-            max(min(round_up(_ROOM * width * total // capacity), most), least, 1)
-            for (total, most), (_, least) in zip(
+            max(min(round_up(_ROOM * width * total // capacity), most), needed, 1)
+            for (total, most), (_, needed) in zip(
                 _bounds(nodes, width), _bounds(nodes, at_least), strict=True
             )
         ]
         return Shape(width, tuple(capacities))
 
-    width = min(round_up(capacity // _STEPS), _WIDEST)
-    wide = shape(max(width, min(_NARROW, capacity)), at_least=1)
-    narrow = shape(min(_NARROW, capacity), at_least=0)
-    worth_compiling = wide.width + sum(wide.capacities) > 3 * (_NARROW + sum(narrow.capacities))
+    least, greatest = _CPU_WIDTHS if default_platform() == "cpu" else _ACCELERATOR_WIDTHS
+    width = min(round_up(capacity // _STEPS), greatest)
+    wide = shape(max(width, min(least, capacity)), at_least=1)
+    narrow = shape(min(least, capacity), at_least=0)
+    worth_compiling = wide.width + sum(wide.capacities) > 3 * (least + sum(narrow.capacities))
     return [wide, narrow] if worth_compiling else [wide]
 
 
@@ -129,14 +133,16 @@ def _sweep(
     start: jax.Array,
     stop: jax.Array | int,
 ) -> T:
-    widest = shapes[0].width
-    order = jax.tree.map(lambda x: jnp.pad(x, (0, widest + 2 * _NARROW), constant_values=-1), order)
+    crowd = 2 * shapes[-1].width  # A level with more nodes than this takes a wide chunk.
+    order = jax.tree.map(
+        lambda x: jnp.pad(x, (0, shapes[0].width + crowd), constant_values=-1), order
+    )
 
     def is_due(number: int, position: jax.Array) -> jax.Array:
         """Whether the next chunk has this shape."""
         if len(shapes) == 1:
             return position < stop
-        crowded = at(order.heights, position + 2 * _NARROW) == at(order.heights, position)
+        crowded = at(order.heights, position + crowd) == at(order.heights, position)
         for load, capacity in zip(order.loads, shapes[1].capacities, strict=True):
             crowded |= at(load, position) > capacity
         return (position < stop) & (crowded if number == 0 else ~crowded)

@@ -40,7 +40,7 @@ def test_auto_leaves_a_large_network_to_xla_unless_it_loops_or_looks_up():
     assert uses_pallas(network, "pallas", "cuda", "NVIDIA H100")
     looks_up = lambda p, w: jax.numpy.take(weights, network(p, w).astype(int), mode="clip") * p
     assert uses_pallas(looks_up, "auto", "cuda", "NVIDIA H100")
-    loops = lambda p, w: jax.lax.fori_loop(0, 99, lambda _, x: jax.lax.sin(x), network(p, w))
+    loops = lambda p, w: jax.lax.fori_loop(0, 999, lambda _, x: jax.lax.sin(x), network(p, w))
     assert uses_pallas(loops, "auto", "cuda", "NVIDIA H100")
 
 

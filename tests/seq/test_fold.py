@@ -184,6 +184,7 @@ def test_deep_wide_and_bushy_trees_in_one_batch():
     assert list(by_depth(packed[0])) == list(by_depth(trees[0]))
 
 
+@pytest.mark.cpu  # An accelerator takes wider chunks.
 def test_depth_changes_neither_the_program_nor_the_work():
     calls = []
 

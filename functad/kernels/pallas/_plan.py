@@ -18,6 +18,7 @@ from functad.kernels.pallas._target import Target
 MAX_SUMS = 64  # Running sums that a thread keeps in registers.
 _STORE_COST = 120  # Writing a value and reading it back takes as long as this many operations.
 _STRIP_NODES = 5_000  # A larger kernel gets a smaller strip.
+_ENOUGH_LOADS = 8  # For each thread, to keep the memory busy.
 _REGISTERS = 255  # The most that a thread can have.
 _FROM_STRUCTURES = ("item", "result")  # The operations that read an array, or a loop's result.
 _SPARE = 32  # Registers for addresses, and for loads issued ahead.
@@ -135,6 +136,10 @@ def live_values(kernel: Kernel) -> int:
     return max(itertools.accumulate(change))
 
 
+def _loads(kernel: Kernel) -> int:
+    return sum(node.op == "load" for node in kernel.nodes)
+
+
 def in_strips(
     cell: Cell, grid: Offset, target: Target, fill: Callable[[Sites], None], num_sums: int = 0
 ) -> Kernel:
@@ -151,6 +156,9 @@ def in_strips(
     single = attempt(1)
     # A strip lies along the first axis; with only one axis, that would scatter a warp's loads.
     if math.prod(grid) < target.strips_from or len(grid) == 1:
+        return single
+    # A strip shares loads, or keeps more in flight. If it does neither, it only takes registers.
+    if _loads(single) >= _ENOUGH_LOADS and _loads(attempt(2)) == 2 * _loads(single):
         return single
     most = min(grid[0], _STRIP_NODES // len(single.nodes))
     kernels = (attempt(cells) for cells in (4, 2) if cells <= most)

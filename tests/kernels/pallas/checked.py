@@ -4,6 +4,7 @@ import collections
 import dataclasses
 
 import jax
+import jax.experimental.pallas.tpu  # Else JAX 0.11 imports it in a first run, and traces again.
 import numpy as np
 
 from functad.kernels.pallas._interpret import Interpreter
