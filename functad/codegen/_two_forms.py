@@ -7,15 +7,26 @@ operation is a primitive with two forms. Under `vmap` and differentiation it giv
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import jax
 import jax.core
+from jax.experimental import jet
 from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 
 from functad.codegen._graph import Unsupported
-from functad.core import AxisData, Composite, batch_through, jvp_through, transpose_through
+from functad.core import (
+    AxisData,
+    Composite,
+    batch_through,
+    fill,
+    jvp_through,
+    scatter,
+    transpose_through,
+)
+from functad.tree import is_inexact
 
 Form = Callable[..., Sequence[jax.Array]]
 
@@ -52,6 +63,16 @@ def with_kernel(name: str, plain: Form, native: Form) -> Composite:
     def batch(axis: AxisData, operands: Sequence, dims: Sequence, **params: Any) -> tuple:
         return batch_through(on_lists(params), axis, operands, dims)
 
+    def taylor(primals: Sequence, series: Sequence, **params: Any) -> tuple:
+        floats = [is_inexact(x) for x in primals]
+
+        def of_floats(*chosen: jax.Array) -> list[jax.Array]:
+            return on_lists(params)(fill(scatter(chosen, floats), primals))
+
+        moving = ([*compress(xs, floats)] for xs in (primals, series))
+        return jet.jet(of_floats, *moving, factorial_scaled=False)
+
+    jet.jet_rules[primitive] = taylor
     primitive.def_expand(plain)
     primitive.def_abstract_eval(types)
     mlir.register_lowering(primitive, lower, platform="cpu")

@@ -170,11 +170,12 @@ def _dot(eqn: core.JaxprEqn, lhs: Any, rhs: Any) -> Array:
     a, b = [*range(left)], [names.get(i, left + i) for i in range(right)]
     free = [i for i in a + b if i not in names.values()]
     cells = left + right
-    pairs = sorted([(lhs, a), (rhs, b)], key=lambda pair: isinstance(pair[0], _Varying))
+    pairs: Any = sorted([(lhs, a), (rhs, b)], key=lambda pair: isinstance(pair[0], _Varying))
     (weights, summed), (x, axes) = pairs
-    is_weighted_sum = not (isinstance(weights, _Varying) or lhs_batch or set(summed) & set(free))
-    if is_weighted_sum and not is_symbolic(jnp.shape(weights)) and 0 < jnp.size(weights) <= SMALL:
-        # XLA fuses these terms with what makes them. A matrix product would first write them out.
+    is_filter = free and not (type(pairs[0][0]) is _Varying or lhs_batch or {*summed} & {*free})
+    if is_filter and not is_symbolic(jnp.shape(weights)) and 0 < jnp.size(weights) <= SMALL:
+        # The same few weights for each channel. XLA fuses such a sum with the reads of its terms,
+        # where a matrix product would first write them out.
         terms = jnp.moveaxis(x.array, [axes.index(i) for i in summed], range(len(summed)))
         terms = cast(terms, wide(out.dtype)).reshape(jnp.size(weights), *terms.shape[len(summed) :])
         factors = cast(jnp.ravel(weights), terms.dtype)

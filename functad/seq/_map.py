@@ -112,7 +112,13 @@ def map_lists(fn: Callable[..., PyTree], *xss: AnyList, what: str | None = None)
     if isinstance(form, InnerList):
         with _scope.at_depth(form.depth):
             return in_place_of(form, _map_flat(Function(fn, form.lists, what, flat=True), form))
-    result = _map_single(Function(fn, form, what), form)
+    function = Function(fn, form, what)
+    try:
+        result = _map_single(function, form)
+    except (TypeError, ValueError) as error:
+        if not form.full and any(map(_varies_by_device, flatten(form)[0])):
+            error.add_note("For seq.map over a packed list, give jax.shard_map check_vma=False.")
+        raise
     if any(is_ragged(xs) for xs in xss):
         return ragged(result)
     return _forms.array_if_plain(result, xss[0].shape[0])
@@ -198,11 +204,21 @@ class Function:
         return treedef.unflatten([as_column(x) if is_ragged(x) else x for x in parts])
 
 
+def _varies_by_device(x: Array) -> bool:
+    """Whether this is inside a `shard_map` that tracks that, and differs between its devices."""
+    return is_tracer(x) and bool(jax.typeof(x).manual_axis_type.varying)
+
+
 def _trace_slot(fn: Callable[..., PyTree], lists: Lists, what: str | None, flat: bool) -> Traced:
     depth = _scope.depth()
 
     def entry_type(column: Array) -> jax.ShapeDtypeStruct:
-        return abstract(column, column.shape[1:])
+        entry = abstract(column, column.shape[1:])
+        if lists.full and _varies_by_device(column):
+            kind = jax.typeof(column)
+            on_mesh = jax.NamedSharding(kind.sharding.mesh, jax.P())
+            return entry.update(sharding=on_mesh, manual_axis_type=kind.manual_axis_type)
+        return entry
 
     def whole_type(inner: Lists) -> Lists:
         leaves, treedef = flatten(inner)

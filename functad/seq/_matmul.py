@@ -19,6 +19,7 @@ from functad.seq._columns import is_symbolic
 
 _MOST_WEIGHTS = 2**16  # XLA is as fast for a wider layer, whose weights it must pack anyway.
 _FEWEST_PRODUCTS = 2**17  # A smaller product is not worth compiling a kernel for.
+_FEW = 8  # A product over so few entries is written out, so that XLA fuses it with what follows.
 _NARROWEST = 8  # A narrower result leaves most vector lanes empty.
 
 
@@ -46,6 +47,9 @@ def _outer_plainly(x: jax.Array, y: jax.Array, *, precision: Any) -> list[jax.Ar
 
 
 def _rows_natively(x: jax.Array, weights: jax.Array, **_: Any) -> list[jax.Array]:
+    if len(weights) <= _FEW:
+        terms = (x[:, k, None] * row[None] for k, row in enumerate(weights))
+        return [functools.reduce(jnp.add, terms)]
     from functad.codegen import native
 
     return [native.rows_times_matrix(x, weights)]

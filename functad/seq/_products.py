@@ -32,11 +32,10 @@ from functad.seq._columns import arange, is_symbolic, zero_unless
 from functad.seq._custom_rules import has_collective
 from functad.seq._matmul import matmul
 from functad.seq._repeated import Value, has_repeated
-from functad.seq._row_sums import is_plain_float, take, take_plainly
+from functad.seq._row_sums import is_plain_float, take
 
 _READS = 1.5  # Slots for each row of a table. With fewer, the split would not pay for itself.
 _NARROW = 16  # With narrower rows or results, a product costs less than the lookup.
-_FEW = 8  # A product with this many entries or fewer is written out, so that XLA can fuse it.
 _FEWEST_WEIGHTS = 64  # A product with a smaller matrix is left as it is.
 _ROW = lax.GatherDimensionNumbers((0,), (0,), (0,))
 
@@ -162,13 +161,13 @@ def _by_parts(dot: Callable, parts: list[Part], weights: jax.Array) -> jax.Array
     terms, rest = [], []
     for part, share in zip(parts, jnp.split(weights, ends[:-1]), strict=True):
         if _pays(part, len(part.value)):
-            terms.append(take(dot(_rows_read(part), share), part.row, np.nan))
+            table, rows = _rows_read(part)
+            terms.append(take(dot(table, share), rows))
         elif len(share):
             rest.append((part.value, share))
     if rest:
         values, shares = zip(*rest, strict=True)
-        x, share = jnp.concatenate(values, 1), jnp.concatenate(shares)
-        terms.append(_written_out(dot, x, share) if len(share) <= _FEW else dot(x, share))
+        terms.append(dot(jnp.concatenate(values, 1), jnp.concatenate(shares)))
     return functools.reduce(jnp.add, terms)
 
 
@@ -176,24 +175,18 @@ def _pays(part: Part, slots: int) -> bool:
     return part.table is not None and not is_symbolic(slots) and slots >= _READS * len(part.table)
 
 
-def _rows_read(part: Part) -> jax.Array:
-    """The table with zeros in the rows that no slot reads, whose NaN would reach a gradient."""
-    assert part.table is not None
+def _rows_read(part: Part) -> tuple[jax.Array, jax.Array]:
+    """The table to multiply, and each slot's row of it.
+
+    A row that no slot reads is zero, or its NaN would reach the gradient of the weights. A further
+    row at the end is the NaN that an index outside the table reads, which must reach it.
+    """
+    assert part.table is not None and part.row is not None
     count = len(part.table)
-    read = jnp.zeros(count, bool).at[part.row].set(True, mode="drop", wrap_negative_indices=False)
+    rows = jnp.where((part.row >= 0) & (part.row < count), part.row, count).astype(np.int32)
+    read = jnp.zeros(count + 1, bool).at[rows].set(True)
     if part.is_column:
-        return zero_unless(read, part.table)
-    # It may be a parameter with a row-sparse gradient, which must see a lookup of the same rows.
-    return take_plainly(part.table, jnp.where(read, arange(count), count), fill=0.0)[0]
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=[0])
-def _written_out(dot: Callable, x: jax.Array, weights: jax.Array) -> jax.Array:
-    return functools.reduce(jnp.add, (x[:, k, None] * row for k, row in enumerate(weights)))
-
-
-@_written_out.defjvp
-def _written_out_jvp(dot: Callable, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    """Going back, one matrix product is faster than a sum over the slots for each entry."""
-    (x, weights), (dx, dweights) = primals, tangents
-    return _written_out(dot, x, weights), dot(dx, weights) + dot(x, dweights)
+        table = jnp.pad(part.table, ((0, 1), (0, 0)), constant_values=np.nan)
+    else:  # It may have a row-sparse gradient, which must see a lookup of the same rows.
+        table = part.table.at[jnp.where(read, arange(count + 1), count)].get(mode="fill")
+    return zero_unless(read, table), rows

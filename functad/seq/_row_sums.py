@@ -4,12 +4,14 @@ XLA's scatter runs on one core, and adds to an array of zeros that it makes when
 A deep network holds one such array for each of its sums and lookups from then on.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
 from jax.interpreters import ad
 
 from functad.codegen import with_kernel
@@ -48,15 +50,13 @@ def segment_sum(x: jax.Array, ids: Any, size: int, *, indices_are_sorted: bool) 
     return _sum_p.bind(x, ids, size=size)[0]
 
 
-def take(table: jax.Array, ids: Any, fill: float) -> jax.Array:
-    """`table[ids]`, with `fill` for a row outside the table. Its gradient is a `segment_sum`."""
-    if not _suits(table, ids, table.shape[0]):
-        return take_plainly(table, ids, fill=fill)[0]
-    return _take_p.bind(table, ids, fill=fill)[0]
+def take(table: jax.Array, ids: Any) -> jax.Array:
+    """`table[ids]`, with zeros for a row outside the table. Its gradient is a `segment_sum`."""
+    return (_take_p.bind if _suits(table, ids, table.shape[0]) else _take_plainly)(table, ids)[0]
 
 
-def take_plainly(table: jax.Array, ids: Any, *, fill: float) -> list[jax.Array]:
-    return [table.at[ids].get(mode="fill", fill_value=fill, wrap_negative_indices=False)]
+def _take_plainly(table: jax.Array, ids: Any) -> list[jax.Array]:
+    return [table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)]
 
 
 def _sum_plainly(x: jax.Array, ids: jax.Array, *, size: int) -> list[jax.Array]:
@@ -69,30 +69,24 @@ def _sum_natively(x: jax.Array, ids: jax.Array, *, size: int) -> list[jax.Array]
     return [native.sum_rows(x.reshape(len(x), -1), ids, size).reshape(size, *x.shape[1:])]
 
 
-def _sum_jvp(primals: Sequence, tangents: Sequence, *, size: int) -> tuple[list, list]:
+def _jvp(primitive: core.Primitive, primals: Sequence, tangents: Sequence, **params: int) -> tuple:
     x, ids = primals
     tangent = ad.instantiate_zeros(tangents[0])
-    return _sum_p.bind(x, ids, size=size), _sum_p.bind(tangent, ids, size=size)
-
-
-def _take_jvp(primals: Sequence, tangents: Sequence, *, fill: float) -> tuple[list, list]:
-    table, ids = primals
-    tangent = ad.instantiate_zeros(tangents[0])
-    return _take_p.bind(table, ids, fill=fill), _take_p.bind(tangent, ids, fill=0.0)
+    return primitive.bind(x, ids, **params), primitive.bind(tangent, ids, **params)
 
 
 def _transpose_sum(cotangents: Sequence, x: Any, ids: jax.Array, *, size: int) -> list:
-    return [*_take_p.bind(ad.instantiate_zeros(cotangents[0]), ids, fill=0.0), None]
+    return [*_take_p.bind(ad.instantiate_zeros(cotangents[0]), ids), None]
 
 
-def _transpose_take(cotangents: Sequence, table: Any, ids: jax.Array, *, fill: float) -> list:
+def _transpose_take(cotangents: Sequence, table: Any, ids: jax.Array) -> list:
     size = table.aval.shape[0]
     return [*_sum_p.bind(ad.instantiate_zeros(cotangents[0]), ids, size=size), None]
 
 
 _sum_p = with_kernel("functad_segment_sum", _sum_plainly, _sum_natively)
-_take_p = with_kernel("functad_take", take_plainly, take_plainly)  # XLA can fuse a gather.
-ad.primitive_jvps[_sum_p] = _sum_jvp
-ad.primitive_jvps[_take_p] = _take_jvp
+_take_p = with_kernel("functad_take", _take_plainly, _take_plainly)  # XLA can fuse a gather.
+ad.primitive_jvps[_sum_p] = functools.partial(_jvp, _sum_p)
+ad.primitive_jvps[_take_p] = functools.partial(_jvp, _take_p)
 ad.primitive_transposes[_sum_p] = _transpose_sum
 ad.primitive_transposes[_take_p] = _transpose_take

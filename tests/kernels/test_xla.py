@@ -71,6 +71,14 @@ def test_bfloat16_is_summed_in_float32(backend, size, monkeypatch):
     )
 
 
+@pytest.mark.parametrize("spelling", ["ij,ijc->c", "ji,ijc->c", "ijc,ij->c", "icj,ji->c"])
+def test_a_small_filter_for_each_channel(spelling):
+    def cell(w, x):
+        return jnp.tanh(jnp.einsum(spelling, *((w, x) if spelling[2] == "," else (x, w))))
+
+    check(cell, normal(3, 3), normal(5, 6, 3), radius=(1, 1), backend="xla")
+
+
 def test_a_bfloat16_table_is_summed_in_float32():
     f = fd.stencil(lambda t, w: t[w[0]] + t[w].sum(), radius=(0,), backend="xla")
     total = lambda t: f(t, np.ones(1024, np.int32)).astype("float32").sum()

@@ -1,11 +1,13 @@
 """Dense layers, lookups and sums that are large enough to take their fast forms in a map."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.jet import jet
 
 import functad as fd
 from functad import seq
@@ -120,6 +122,23 @@ def test_a_row_outside_the_table_is_nan():
     got = np.asarray(jax.jit(looked_up)(H, ids))
     assert_close(got[:2], H[[0, -1]] @ W[:WIDTH])
     assert np.isnan(got).all(1).tolist() == [False, False, True, True] * 200
+    total = lambda w: seq.map(lambda i: seq.take(H, i) @ w, ids).sum()
+    assert np.isnan(jax.grad(total)(W[:WIDTH])).all()
+
+
+def test_taylor_mode_and_strict_ranks():
+    ids = np.arange(900, dtype=np.int32) % 50
+
+    def series(map_):
+        def f(w, h):
+            send = lambda i: jnp.tanh(jnp.hstack([seq.take(h, i), i / 9]) @ w)
+            return map_(send, ids)
+
+        w = W[: WIDTH + 1]
+        with jax.numpy_rank_promotion("raise"):
+            return jax.jit(lambda w, h: jet(f, (w, h), ((w, w, w), (h, h, h))))(w / 9, H)
+
+    assert_close(series(seq.map), series(lambda f, xs: jax.vmap(f)(xs)), 1e-4)
 
 
 def test_a_row_sparse_gradient_has_only_the_rows_that_were_read():
@@ -138,8 +157,8 @@ def test_a_linear_map_can_be_transposed():
 
 def test_the_large_product_has_a_row_for_each_node_and_not_for_each_edge():
     text = jax.jit(packed).trace(W, H).lower(lowering_platforms=("tpu",)).as_text()
-    [product] = [line for line in text.splitlines() if "dot_general" in line]
-    assert f"(tensor<128x{WIDTH}xf32>" in product  # The capacity for 121 nodes.
+    # The capacities are 128 nodes, and one more row, and 768 edges.
+    assert re.findall(r"dot_general.*: \(tensor<(\d+x\d+)", text) == [f"129x{WIDTH}", "768x2"]
 
 
 @pytest.mark.cpu
