@@ -27,6 +27,7 @@ from jax.extend.core import primitives
 from functad.core import abstract, default_platform, equations, evaluate, within
 from functad.seq import _scope
 from functad.seq._batched import are_batched
+from functad.seq._casts import as_index
 from functad.seq._collective import Collective, by_slot
 from functad.seq._columns import arange, is_symbolic, zero_unless
 from functad.seq._custom_rules import has_collective
@@ -183,7 +184,8 @@ def _rows_read(part: Part) -> tuple[jax.Array, jax.Array]:
     """
     assert part.table is not None and part.row is not None
     count = len(part.table)
-    rows = jnp.where((part.row >= 0) & (part.row < count), part.row, count).astype(np.int32)
+    rows = as_index(part.row)
+    rows = jnp.where((rows >= 0) & (rows < count), rows, count)
     read = jnp.zeros(count + 1, bool).at[rows].set(True)
     if part.is_column:
         table = jnp.pad(part.table, ((0, 1), (0, 0)), constant_values=np.nan)

@@ -167,3 +167,10 @@ def test_on_a_cpu_the_products_and_sums_are_machine_code():
     names = {eqn.primitive.name for eqn in equations(traced.jaxpr)}
     assert {"functad_matmul", "functad_sum_outer_products", "functad_segment_sum"} <= names
     assert "@functad_" in traced.lower().as_text()
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "uint32"])
+def test_an_index_may_be_too_narrow_for_the_length_of_its_table(dtype):
+    table, ids = normal(300, WIDTH), (np.arange(900) % 127).astype(dtype)
+    got = jax.jit(lambda t: seq.map(lambda i: jnp.take(t, i, 0) @ W[:WIDTH], ids))(table)
+    assert_close(got, table[ids] @ W[:WIDTH])
