@@ -117,7 +117,7 @@ def compare(name, grid, torch_compile):
             step = torch_step(name, params, *fields, compiled=compiled, device="cuda")
             contenders[key] = queued(step)
     errors = {key: difference(run(), want) for key, run in contenders.items()}
-    assert errors[OURS if is_pallas else next(iter(forms))] < 1e-3, errors
+    assert errors[OURS if is_pallas else next(iter(forms))] < 1e-4, errors
     assert all(error < 0.1 for error in errors.values()), errors  # TF32 is as much as 1% off.
 
     contenders[COPY] = queued(jax.jit(lambda xs: list(map(jnp.negative, xs))), fields)

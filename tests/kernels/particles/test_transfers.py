@@ -11,6 +11,7 @@ import pytest
 from jax.scipy.ndimage import map_coordinates
 
 import functad as fd
+from functad.core import default_platform
 from functad.kernels.particles import _pallas, _xla
 from tests.kernels.particles import reference
 from tests.kernels.particles.reference import random_corners
@@ -279,7 +280,8 @@ def test_random_keys_are_particle_values():
     "backend", ["xla", "native", pytest.param("pallas", marks=pytest.mark.gpu)]
 )
 def test_no_array_of_particles_times_window_is_built(backend):
-    count, size = 20_000_000, (3, 3, 3)
+    # A GPU takes chunks of millions of entries, so it needs more particles to show the difference.
+    count, size = 200_000 if default_platform() == "cpu" else 20_000_000, (3, 3, 3)
     spread = fd.to_grid(lambda w, x: w * x, size=size, backend=backend)
     loss = lambda w, x, at: jnp.sum(spread(w, x, at=at, shape=(8, 8, 8)) ** 2)
     args = (
