@@ -97,15 +97,21 @@ def _native(spec: Pass, platform: str, padded: tuple[int, ...]) -> Any:
     return module.Native(module.check(spec), padded)
 
 
-def _pallas(spec: Pass, platform: str) -> _Pallas | None:
+def pallas_target(backend: str, platform: str) -> Any:
+    """The launcher. Where there is none, "auto" gets `None` and a named backend an error."""
     module = importlib.import_module("functad.kernels.pallas")  # Slow to import.
     target = module.INTERPRET if platform == "cpu" else None
     if platform == "cuda":
         target = module.choose_target()
-    if target is None:
-        if spec.backend == "auto":
-            return None
+    if target is None and backend != "auto":
         raise Unsupported(f"this JAX has no Pallas compiler for this {platform} device")
+    return target
+
+
+def _pallas(spec: Pass, platform: str) -> _Pallas | None:
+    if (target := pallas_target(spec.backend, platform)) is None:
+        return None
+    module = importlib.import_module("functad.kernels.pallas")
     if spec.backend == "auto" and module.is_mostly_products(spec.cell):
         return None
     module.check(spec.cell, target)

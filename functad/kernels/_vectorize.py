@@ -170,16 +170,10 @@ def _dot(eqn: core.JaxprEqn, lhs: Any, rhs: Any) -> Array:
     a, b = [*range(left)], [names.get(i, left + i) for i in range(right)]
     free = [i for i in a + b if i not in names.values()]
     cells = left + right
-    pairs: Any = sorted([(lhs, a), (rhs, b)], key=lambda pair: isinstance(pair[0], _Varying))
-    (weights, summed), (x, axes) = pairs
-    is_filter = free and not (type(pairs[0][0]) is _Varying or lhs_batch or {*summed} & {*free})
-    if is_filter and not is_symbolic(jnp.shape(weights)) and 0 < jnp.size(weights) <= SMALL:
-        # The same few weights for each channel. XLA fuses such a sum with the reads of its terms,
-        # where a matrix product would first write them out.
-        terms = jnp.moveaxis(x.array, [axes.index(i) for i in summed], range(len(summed)))
-        terms = cast(terms, wide(out.dtype)).reshape(jnp.size(weights), *terms.shape[len(summed) :])
-        factors = cast(jnp.ravel(weights), terms.dtype)
-        return functools.reduce(jnp.add, map(jnp.multiply, factors, jnp.unstack(terms)))
+    pairs = sorted([(lhs, a), (rhs, b)], key=lambda pair: isinstance(pair[0], _Varying))
+    (weights, summed), (values, axes) = pairs
+    if free and not lhs_batch and not {*summed} & {*free} and _is_small_and_shared(weights):
+        return _filtered(weights, values, [axes.index(i) for i in summed], wide(out.dtype))
     operands = []
     for x, axes in pairs:
         if isinstance(x, _Varying):
@@ -192,3 +186,20 @@ def _dot(eqn: core.JaxprEqn, lhs: Any, rhs: Any) -> Array:
         precision=eqn.params["precision"],
         preferred_element_type=wide(out.dtype),
     )
+
+
+def _is_small_and_shared(x: Any) -> bool:
+    return (
+        not isinstance(x, _Varying) and not is_symbolic(jnp.shape(x)) and 0 < jnp.size(x) <= SMALL
+    )
+
+
+def _filtered(weights: Any, x: _Varying, axes: list[int], dtype: Any) -> Array:
+    """A weighted sum over these axes, with the same few weights for each channel.
+
+    XLA fuses it with the reads of its terms, where a matrix product would first write them out.
+    """
+    terms = cast(jnp.moveaxis(x.array, axes, range(len(axes))), dtype)
+    terms = terms.reshape(jnp.size(weights), *terms.shape[len(axes) :])
+    factors = cast(jnp.ravel(weights), dtype)
+    return functools.reduce(jnp.add, map(jnp.multiply, factors, jnp.unstack(terms)))

@@ -4,16 +4,12 @@ import math
 from collections.abc import Sequence
 
 import jax
-import jax.core
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
 from functad.codegen import with_kernel
-from functad.core import (
-    default_platform,
-    rebind,
-)
+from functad.core import default_platform, rebind
 from functad.sparse._sizes import is_static
 from functad.sparse._table import Places, take
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -214,6 +214,15 @@ class Code(ir.IRBuilder):
         counter.set((i + step).value)
         self.branch(head)
         self.position_at_end(after)
+
+    def in_blocks(self, length: Any, size: Any, write: Callable[[Int, Any], None]) -> None:
+        """`write(start, size)` for each whole block of a range, and for a shorter last one."""
+        whole = length - length % size
+        if whole:
+            with self.loop(0, whole, size) as start:
+                write(start, size)
+        if whole < length:
+            write(self.int(whole), length - whole)
 
     def invoke_named(self, name: str, result: ir.Type, *args: Value) -> Value:
         """Call an intrinsic of LLVM, or a function of the C library."""

@@ -6,15 +6,14 @@ its tasks follow from the shapes, so the bits do not depend on the number of thr
 """
 
 import functools
-from collections.abc import Callable
 
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from functad.codegen._graph import INT
-from functad.codegen.native._code import Code, Int, Pointer, round_up
+from functad.codegen.native._code import Code, Int, round_up
 from functad.codegen.native._matrices import Strided, block_product
-from functad.codegen.native._memory import load, store
+from functad.codegen.native._memory import add_entries
 from functad.codegen.native._runtime import Kernel, compile_kernel
 from functad.codegen.native._target import Target, host
 
@@ -55,7 +54,7 @@ def _times_matrix(target: Target, dtype: np.dtype, inner: int, across: int) -> K
                 corner = Strided(out + (i * across + j), across)
                 block_product(corner, (size, width), *factors, inner, add=False)
 
-    _in_blocks(code, across, most, write_columns)
+    code.in_blocks(across, most, write_columns)
     return compile_kernel(code.finish(), target)
 
 
@@ -91,17 +90,17 @@ def _outer_products(target: Target, dtype: np.dtype, down: int, across: int) -> 
         )
 
     def add_columns(first: Int, j: Int, width: int) -> None:
-        _in_blocks(code, down, most_down, functools.partial(add_block, first, j, width))
+        code.in_blocks(down, most_down, functools.partial(add_block, first, j, width))
 
     with code.if_else(code.phase.eq(0)) as (summing, finishing):
         with summing:
             code.clear(own, down * across)
             with code.loop(code.index * sizes[1], stop, together) as first:
-                _in_blocks(code, across, most_across, functools.partial(add_columns, first))
+                code.in_blocks(across, most_across, functools.partial(add_columns, first))
         with finishing:
             code.clear(out, down * across)
             with code.loop(0, sizes[2]) as task:
-                _add(out, sums + task * (down * across), down * across)
+                add_entries(out, sums + task * (down * across), down * across)
     return compile_kernel(code.finish(), target)
 
 
@@ -125,15 +124,8 @@ def _sum_rows(target: Target, dtype: np.dtype, across: int) -> Kernel:
     owned = (sizes[1] - first).min(sizes[2])
     code.clear(out + first * across, owned * across)
     with code.loop(0, sizes[0]) as i, code.if_then((ids[i] - first).within(owned)):
-        _add(out + ids[i] * across, rows + i * across, across)
+        add_entries(out + ids[i] * across, rows + i * across, across)
     return compile_kernel(code.finish(), target)
-
-
-def _add(total: Pointer, term: Pointer, count: int) -> None:
-    def add_vector(at: Int, lanes: int) -> None:
-        store(total + at, load(term + at, lanes), add=True)
-
-    _in_blocks(total.code, count, total.code.width(total.dtype), add_vector)
 
 
 def _block(target: Target, dtype: np.dtype, across: int) -> tuple[int, int]:
@@ -141,13 +133,3 @@ def _block(target: Target, dtype: np.dtype, across: int) -> tuple[int, int]:
     lanes = target.vector_bytes // dtype.itemsize
     vectors = min(-(-across // lanes), target.registers // 8)
     return min((target.registers - vectors - 2) // vectors, 12), vectors * lanes
-
-
-def _in_blocks(code: Code, length: int, size: int, write: Callable[[Int, int], None]) -> None:
-    """`write(start, size)` for each whole block of a range, and for a shorter one at its end."""
-    whole = length - length % size
-    if whole:
-        with code.loop(0, whole, size) as start:
-            write(start, size)
-    if whole < length:
-        write(code.int(whole), length - whole)

@@ -91,6 +91,15 @@ def store(at: Pointer, value: Value, *, add: bool = False) -> None:
     _write(at, encoded(at.code, value, at.dtype), add)
 
 
+def add_entries(total: Pointer, term: Pointer, count: int) -> None:
+    """`total[:count] += term[:count]`, for float32 or float64."""
+
+    def add_vector(at: Int, lanes: int) -> None:
+        store(total + at, load(term + at, lanes), add=True)
+
+    total.code.in_blocks(count, total.code.width(total.dtype), add_vector)
+
+
 def put(at: Pointer, number: Int) -> None:
     """Write an entry of an array of integers."""
     store(at, at.code.trunc(number.value, ir.IntType(8 * at.dtype.itemsize)))

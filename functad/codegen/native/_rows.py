@@ -27,7 +27,7 @@ from functad.codegen.native._code import (
     held_as,
 )
 from functad.codegen.native._emit import Emitter
-from functad.codegen.native._memory import load, prefetch, put, store
+from functad.codegen.native._memory import add_entries, load, prefetch, put, store
 from functad.codegen.native._runtime import compile_kernel
 from functad.codegen.native._target import host
 
@@ -263,31 +263,21 @@ class _UpdateTask:
                     code.clear(self.sums, width)
                     with code.loop(start, stop) as i:
                         prefetch(values_at(order[(i + _AHEAD).min(last)]), width)
-                        self._add(values_at(order[i]))
-                    self._apply(slot, rows[slot])
+                        add_entries(self.sums, values_at(order[i]), width)
+                    code.in_blocks(
+                        width, self.lanes, functools.partial(self._apply, slot, rows[slot])
+                    )
                 with padding:
                     for out in self.writes[self.written :]:
                         code.clear(out + slot * width, width)
 
-    def _vectors(self) -> list[tuple[int, int, int]]:
-        """The start, stop and lanes of the row's whole vectors, and of a short one at its end."""
-        whole = self.width - self.width % self.lanes
-        parts = [(0, whole, self.lanes), (whole, self.width, self.width - whole)]
-        return [part for part in parts if part[2]]
-
-    def _add(self, row: Pointer) -> None:
-        for start, stop, lanes in self._vectors():
-            with self.code.loop(start, stop, lanes) as column:
-                store(self.sums + column, load(row + column, lanes), add=True)
-
-    def _apply(self, slot: Int, row: Int) -> None:
-        for start, stop, lanes in self._vectors():
-            with self.code.loop(start, stop, lanes) as column:
-                read = functools.partial(self._read, slot, row, column, lanes)
-                emitter = self.emitters[lanes].cells(read)
-                values = [emitter.vector(node) for node in self.outputs]  # Before any store.
-                for i, (out, value) in enumerate(zip(self.writes, values, strict=True)):
-                    store(out + ((row if i < self.written else slot) * self.width + column), value)
+    def _apply(self, slot: Int, row: Int, column: Int, lanes: int) -> None:
+        emitter = self.emitters[lanes].cells(
+            functools.partial(self._read, slot, row, column, lanes)
+        )
+        values = [emitter.vector(node) for node in self.outputs]  # Before any store.
+        for i, (out, value) in enumerate(zip(self.writes, values, strict=True)):
+            store(out + ((row if i < self.written else slot) * self.width + column), value)
 
     def _read(self, slot: Int, row: Int, column: Int, lanes: int, node: Node) -> Value:
         start = self.reads[node.key]

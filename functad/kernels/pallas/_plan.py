@@ -5,6 +5,7 @@ share a kernel, and how many cells a thread takes (its *strip*: see `_sites.py`)
 """
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -149,6 +150,7 @@ def in_strips(
     # over the grid, and then a neighbour's plane is no longer in the cache when it is read again.
     steps = min(max(num_sums // 4, 1), 16)
 
+    @functools.cache
     def attempt(cells: int) -> Kernel:
         fill(sites := Sites(cell, grid, (cells, *(1 for _ in grid[1:])), steps))
         return sites.kernel

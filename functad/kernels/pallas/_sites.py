@@ -10,6 +10,7 @@ count is then replaced by a select.
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -31,10 +32,11 @@ def shifted(a: Offset, b: Offset) -> Offset:
     return tuple(i + j for i, j in zip(a, b, strict=True))
 
 
-def unravel(number: Node, shape: Sequence[int]) -> list[Node]:
+def unravel(number: Any, shape: Sequence[int], divide: Callable = operator.truediv) -> list:
+    """The index of entry `number`. `divide` must round down, as `/` does for a node."""
     digits = []
     for size in reversed(shape[1:]):
-        rest = number / size
+        rest = divide(number, size)
         digits.append(number - rest * size)
         number = rest
     return [number, *reversed(digits)]

@@ -18,6 +18,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from functad.codegen import INT
 from functad.kernels.pallas._body import check_size
+from functad.kernels.pallas._sites import unravel
 from functad.kernels.pallas._target import BLOCK, Target
 from functad.kernels.particles._transfer import Shape, Transfer
 
@@ -83,13 +84,13 @@ def add_windows(spec: Transfer, listed: Listed, windows: Array, target: Target) 
     def add_runs(
         number: Any, keys_ref: Any, starts_ref: Any, windows_ref: Any, sums_ref: Any
     ) -> Any:
-        channel, *cell, column = _unravel(number, shape)
+        channel, *cell, column = unravel(number, shape, _divide)
         zero = jnp.zeros_like(number)
 
         def add_run(row: Any, total: Any) -> Any:
             """Add the particles that have the cell in this row of their window."""
             first, exists = zero, zero == 0  # The first corner of their row of corners.
-            offsets = _unravel(row, spec.window[:-1])
+            offsets = unravel(row, spec.window[:-1], _divide)
             for at, offset, n in zip(cell, offsets, corners, strict=False):
                 first = first * n + (at - offset)
                 exists &= (at >= offset) & (at - offset < n)
@@ -107,7 +108,7 @@ def add_windows(spec: Transfer, listed: Listed, windows: Array, target: Target) 
                 is_group = key < 0
                 along = first + column - jnp.maximum(key, -1 - key)
                 entry = lax.select(going, (row * width + along) * channels + channel, zero)
-                group = entry * groups + lax.div(place, np.int32(_GROUP))
+                group = entry * groups + _divide(place, _GROUP)
                 value = lax.select(
                     is_group,
                     target.load(sums_ref, lax.select(is_group, group, zero)),
@@ -145,13 +146,8 @@ def _for_each(fun: Callable, count: int, dtype: Any, target: Target, *operands: 
     return target.launch(body, -(-count // BLOCK), [out], *operands)[0]
 
 
-def _unravel(number: Any, shape: Shape) -> list[Any]:
-    digits = []
-    for size in reversed(shape[1:]):
-        rest = lax.div(number, np.int32(size))
-        digits.append(number - rest * size)
-        number = rest
-    return [number, *reversed(digits)]
+def _divide(number: Any, size: int) -> Any:
+    return lax.div(number, np.int32(size))
 
 
 def _without_margin(x: Array, margin: int, length: int, boundary: str) -> Array:

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from functad.codegen import STRUCTURES, Unsupported
 from functad.core import fill, only, warn
-from functad.kernels._dispatch import has_llvm
+from functad.kernels._dispatch import has_llvm, pallas_target
 from functad.kernels.particles import _xla
 from functad.kernels.particles._scalarize import scalarized
 from functad.kernels.particles._transfer import Transfer
@@ -62,14 +62,8 @@ def _native(spec: Transfer, platform: str) -> Backend:
 
 def _pallas(spec: Transfer, platform: str) -> Backend | None:
     """`None` on a device that Pallas does not support."""
-    pallas = importlib.import_module("functad.kernels.pallas")  # Slow to import.
-    target = pallas.INTERPRET if platform == "cpu" else None
-    if platform == "cuda":
-        target = pallas.choose_target()
-    if target is None and spec.backend == "auto":
+    if (target := pallas_target(spec.backend, platform)) is None:
         return None
-    if target is None:
-        raise Unsupported(f"this JAX has no Pallas compiler for this {platform} device")
     module = importlib.import_module("functad.kernels.particles._pallas")
     return functools.partial(module.run, scalarized(spec, (), "cuda"), target=target)
 

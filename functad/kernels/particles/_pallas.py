@@ -34,11 +34,11 @@ def run(function: Scalarized, corners: Array, inputs: Sequence[Array], *, target
     # Each chunk costs a pass over the grids, so its windows should be no smaller than they are.
     cells_a_window = math.prod(spec.grid) // math.prod(spec.window)
     most = max(_WINDOW_ENTRIES // sum(grids.values()), cells_a_window) if grids else count
+    tables = {("shared", n): jnp.asarray(x) for n, x in enumerate(function.tables(inputs))}
 
     def step(corners: Array, fresh: Array, inputs: list[Array], totals: list[Array]) -> list[Array]:
         listed = by_corner(spec, corners, fresh, target) if grids else None
-        arrays = {("shared", n): jnp.asarray(x) for n, x in enumerate(function.tables(inputs))}
-        arrays |= {("input", i): x for i, x in enumerate(inputs)} | {"corners": corners}
+        arrays = tables | {("input", i): x for i, x in enumerate(inputs)} | {"corners": corners}
         arrays |= {"order": listed.order, "fresh": fresh} if listed else {}
         results = list(totals)
         for n, x in _each_particle(function, arrays, target).items():
